@@ -1,0 +1,1 @@
+"""The chaos harness: workload, nemesis, history and checker."""

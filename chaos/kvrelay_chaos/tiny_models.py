@@ -1,0 +1,203 @@
+"""Writes tiny GGUF models with seeded random weights, one for each way that llama.cpp keeps state.
+
+They share a vocabulary of single bytes, so a prompt of n ASCII characters is n tokens and a BOS.
+Shapes are in ggml's order: the input width comes first.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+CONTROL = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")
+BOS, EOS = 1, 2
+FIRST_BYTE = len(CONTROL)
+N_VOCAB = FIRST_BYTE + 256 + 1
+WINDOW_TOKENS = 32
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_HEADS, _HEAD_WIDTH, _CONV = 2, 32, 4
+
+
+class _Builder:
+    def __init__(self, path: Path, architecture: str, seed: int, width: int, state: int) -> None:
+        self.writer = gguf.GGUFWriter(path, architecture)
+        self.architecture, self.width, self.state = architecture, width, state
+        self._random = np.random.default_rng(seed)
+
+    def tensor(self, name: str, *shape: int, mean: float = 0.0, spread: float | None = None) -> None:
+        values = self._random.normal(mean, shape[0] ** -0.5 if spread is None else spread, shape[::-1])
+        self.writer.add_tensor(name, values.astype(np.float32))
+
+    def weights(self, layer: int, **shapes: tuple[int, ...]) -> None:
+        for name, shape in shapes.items():
+            self.tensor(f"blk.{layer}.{name}.weight", *shape)
+
+    def norms(self, layer: int, *names: str, shape: tuple[int, ...] = (), gain: float = 1.0) -> None:
+        for name in names:
+            self.tensor(f"blk.{layer}.{name}.weight", *(shape or (self.width,)), mean=gain, spread=0.05)
+
+    def decay(self, layer: int, *shape: int) -> None:
+        """Slow, so that an early token still shows in the logits."""
+        self.tensor(f"blk.{layer}.ssm_a", *shape, mean=-0.05, spread=0.005)
+
+    def trunk(self, layers: int, *, attention: bool = True) -> None:
+        writer = self.writer
+        writer.add_context_length(131072)
+        writer.add_embedding_length(self.width)
+        writer.add_block_count(layers)
+        writer.add_layer_norm_rms_eps(1e-6)
+        writer.add_feed_forward_length(2 * self.width if attention else 0)
+        writer.add_head_count(_HEADS if attention else 0)
+        if attention:
+            writer.add_head_count_kv(1)
+            writer.add_key_length(_HEAD_WIDTH)
+            writer.add_value_length(_HEAD_WIDTH)
+            writer.add_rope_freq_base(10000.0)
+        # Gemma scales its embeddings up by itself.
+        spread = self.width**-0.5 if self.architecture.startswith("gemma") else 1.0
+        self.tensor("token_embd.weight", self.width, N_VOCAB, spread=spread)
+        self.tensor("output_norm.weight", self.width, mean=1.0, spread=0.05)
+        self.tensor("output.weight", self.width, N_VOCAB)
+
+    def vocabulary(self, chat_template: str) -> None:
+        kinds = gguf.TokenType
+        writer = self.writer
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([*CONTROL, *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581"])
+        writer.add_token_types([kinds.UNKNOWN, *[kinds.CONTROL] * (FIRST_BYTE - 1), *[kinds.BYTE] * 256, kinds.NORMAL])
+        writer.add_token_scores([0.0] * N_VOCAB)
+        writer.add_unk_token_id(0)
+        writer.add_bos_token_id(BOS)
+        writer.add_eos_token_id(EOS)
+        writer.add_add_space_prefix(False)
+        writer.add_chat_template(chat_template)
+
+    def attention(self, layer: int, *, gated: bool = False, qk_gain: float | None = None, kv: bool = True) -> None:
+        inner = _HEADS * _HEAD_WIDTH
+        self.norms(layer, "attn_norm")
+        self.weights(layer, attn_q=(self.width, inner * (2 if gated else 1)), attn_output=(inner, self.width))
+        if kv:
+            self.weights(layer, attn_k=(self.width, _HEAD_WIDTH), attn_v=(self.width, _HEAD_WIDTH))
+        if qk_gain is not None:
+            self.norms(layer, "attn_q_norm", *(["attn_k_norm"] if kv else []), shape=(_HEAD_WIDTH,), gain=qk_gain)
+
+    def feed_forward(self, layer: int, *norms: str) -> None:
+        up = (self.width, 2 * self.width)
+        self.norms(layer, *norms)
+        self.weights(layer, ffn_gate=up, ffn_up=up, ffn_down=up[::-1])
+
+    def recurrence(self, inner: int, rank: int, groups: int | None) -> None:
+        self.writer.add_ssm_conv_kernel(_CONV)
+        self.writer.add_ssm_inner_size(inner)
+        self.writer.add_ssm_state_size(self.state)
+        self.writer.add_ssm_time_step_rank(rank)
+        if groups is not None:
+            self.writer.add_ssm_group_count(groups)
+
+
+def _dense(model: _Builder) -> None:
+    model.trunk(2)
+    if model.architecture == "qwen2vl":
+        model.writer.add_rope_dimension_sections([4, 6, 6, 0])
+    for layer in range(2):
+        model.attention(layer)
+        model.feed_forward(layer, "ffn_norm")
+
+
+def _gemma(model: _Builder) -> None:
+    fourth = model.architecture == "gemma4"
+    layers, extra = 6 if fourth else 4, 16
+    model.trunk(layers)
+    model.writer.add_sliding_window(WINDOW_TOKENS)
+    model.writer.add_sliding_window_pattern([layer % 2 == 0 for layer in range(layers)])
+    if fourth:
+        model.writer.add_shared_kv_layers(2)
+        model.writer.add_embedding_length_per_layer_input(extra)
+        model.writer.add_key_length_swa(_HEAD_WIDTH)
+        model.writer.add_value_length_swa(_HEAD_WIDTH)
+        model.tensor("rope_freqs.weight", _HEAD_WIDTH // 2, mean=1.0, spread=0.0)
+        model.tensor("per_layer_token_embd.weight", extra * layers, N_VOCAB)
+        model.tensor("per_layer_model_proj.weight", model.width, extra * layers)
+        model.tensor("per_layer_proj_norm.weight", extra, mean=1.0, spread=0.05)
+    for layer in range(layers):
+        # Gemma 4 leaves attention scores unscaled, so its norms have to keep them small.
+        model.attention(layer, qk_gain=0.45 if fourth else 1.0, kv=layer < 4)
+        model.feed_forward(layer, "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        if fourth:
+            model.weights(layer, inp_gate=(model.width, extra), proj=(extra, model.width))
+            model.norms(layer, "post_norm")
+
+
+def _mamba(model: _Builder) -> None:
+    second = model.architecture == "mamba2"
+    inner, rank = 2 * model.width, 4
+    mixed = inner + 2 * model.state if second else inner
+    model.trunk(2, attention=False)
+    model.recurrence(inner, rank, 1 if second else None)
+    for layer in range(2):
+        model.norms(layer, "attn_norm")
+        model.weights(layer, ssm_conv1d=(_CONV, mixed), ssm_out=(inner, model.width))
+        model.tensor(f"blk.{layer}.ssm_conv1d.bias", mixed)
+        model.tensor(f"blk.{layer}.ssm_dt.bias", rank if second else inner)
+        model.tensor(f"blk.{layer}.ssm_d", *((1, rank) if second else (inner,)), mean=1.0, spread=0.05)
+        if second:
+            model.weights(layer, ssm_in=(model.width, inner + mixed + rank))
+            model.norms(layer, "ssm_norm", shape=(inner, 1))
+            model.decay(layer, 1, rank)
+        else:
+            model.weights(
+                layer, ssm_in=(model.width, 2 * inner), ssm_x=(inner, rank + 2 * model.state), ssm_dt=(rank, inner)
+            )
+            model.decay(layer, model.state, inner)
+
+
+def _qwen35(model: _Builder) -> None:
+    key_heads, value_heads = 2, 4
+    inner, mixed = model.state * value_heads, model.state * (2 * key_heads + value_heads)
+    model.trunk(4)
+    model.recurrence(inner, value_heads, key_heads)
+    model.writer.add_rope_dimension_count(16)
+    model.writer.add_rope_dimension_sections([3, 3, 2, 0])
+    model.writer.add_full_attention_interval(2)
+    for layer in range(4):
+        if layer % 2:
+            model.attention(layer, gated=True, qk_gain=1.0)
+        else:
+            per_head = (model.width, value_heads)
+            model.norms(layer, "attn_norm")
+            model.norms(layer, "ssm_norm", shape=(model.state,))
+            model.weights(layer, attn_qkv=(model.width, mixed), attn_gate=(model.width, inner))
+            model.weights(layer, ssm_conv1d=(_CONV, mixed), ssm_out=(inner, model.width))
+            model.weights(layer, ssm_alpha=per_head, ssm_beta=per_head)
+            model.tensor(f"blk.{layer}.ssm_dt.bias", value_heads)
+            model.decay(layer, value_heads)
+        model.feed_forward(layer, "post_attention_norm")
+
+
+FAMILIES: dict[str, Callable[[_Builder], None]] = {
+    "llama": _dense,
+    "qwen2vl": _dense,
+    "gemma3": _gemma,
+    "gemma4": _gemma,
+    "mamba": _mamba,
+    "mamba2": _mamba,
+    "qwen35": _qwen35,
+}
+
+
+def write(
+    path: Path, family: str, *, seed: int = 0, width: int = 64, state: int = 16, chat_template: str = CHAT_TEMPLATE
+) -> Path:
+    """`state` sizes the recurrent state; K-quants need a `width` of 256."""
+    model = _Builder(path, family, seed, width, state)
+    model.vocabulary(chat_template)
+    FAMILIES[family](model)
+    model.writer.write_header_to_file()
+    model.writer.write_kv_data_to_file()
+    model.writer.write_tensors_to_file()
+    model.writer.close()
+    return path

@@ -1,0 +1,1 @@
+"""The coordinator: it queues, plans, checks and recovers requests, and carries no state bytes."""

@@ -1,0 +1,133 @@
+"""Every error that kvrelay reports, with its gRPC and HTTP status. Servers raise these, and the SDK raises them again."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import grpc
+
+from kvrelay.v1 import inference_pb2 as pb
+
+_DETAIL_KEY = "kvrelay-error-bin"
+# gRPC drops a call whose metadata outgrows 8 KiB, and the message travels there twice, once percent-encoded.
+_MAX_MESSAGE_BYTES = 1200
+
+
+class KvrelayError(Exception):
+    """The base of all errors. `field` names the part of the request at fault, where there is one."""
+
+    code: ClassVar[str] = "internal"
+    grpc_status: ClassVar[grpc.StatusCode] = grpc.StatusCode.INTERNAL
+    http_status: ClassVar[int] = 500
+
+    def __init__(self, message: str, *, field: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.field = field
+
+
+class InvalidRequestError(KvrelayError):
+    """The request is wrong, and would fail again."""
+
+    code = "invalid_request"
+    grpc_status = grpc.StatusCode.INVALID_ARGUMENT
+    http_status = 400
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt leaves no room for an answer."""
+
+    code = "context_length_exceeded"
+
+
+class RequestTooLargeError(InvalidRequestError):
+    """The request has more bytes than a server accepts."""
+
+    code = "request_too_large"
+    http_status = 413
+
+
+class ModelNotFoundError(KvrelayError):
+    """No worker serves the model named."""
+
+    code = "model_not_found"
+    grpc_status = grpc.StatusCode.NOT_FOUND
+    http_status = 404
+
+
+class OverloadedError(KvrelayError):
+    """The coordinator's queue is full. Try again shortly."""
+
+    code = "overloaded"
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
+
+
+class UnavailableError(KvrelayError):
+    """No coordinator answers, or no worker could take the request in time."""
+
+    code = "unavailable"
+    grpc_status = grpc.StatusCode.UNAVAILABLE
+    http_status = 503
+
+
+class AttemptsExhaustedError(KvrelayError):
+    """Attempt after attempt failed. The request itself may be the cause, so think before sending it again."""
+
+    code = "attempts_exhausted"
+    grpc_status = grpc.StatusCode.ABORTED
+
+
+class DeadlineExceededError(KvrelayError):
+    """The caller's time limit passed."""
+
+    code = "deadline_exceeded"
+    grpc_status = grpc.StatusCode.DEADLINE_EXCEEDED
+    http_status = 504
+
+
+class CancelledError(KvrelayError):
+    """The call was cancelled."""
+
+    code = "cancelled"
+    grpc_status = grpc.StatusCode.CANCELLED
+    http_status = 499
+
+
+class ClusterStartError(KvrelayError):
+    """A LocalCluster did not come up."""
+
+    code = "cluster_start"
+
+
+_GENERAL = (
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnavailableError,
+    AttemptsExhaustedError,
+    DeadlineExceededError,
+    CancelledError,
+)
+_BY_STATUS = {kind.grpc_status: kind for kind in _GENERAL}
+_BY_CODE = {kind.code: kind for kind in (*_GENERAL, ContextLengthError, RequestTooLargeError)}
+
+
+def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
+    """The code, details and trailing metadata with which a server ends a call."""
+    message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    detail = pb.Error(code=error.code, message=message, field=error.field[:200])
+    return error.grpc_status, message, ((_DETAIL_KEY, detail.SerializeToString()),)
+
+
+def from_rpc_error(error: grpc.RpcError) -> KvrelayError:
+    """The typed error for a failed call, whether a kvrelay server or gRPC itself ended it."""
+    metadata: Iterable[Any] = error.trailing_metadata() or ()
+    for key, value in metadata:
+        if key == _DETAIL_KEY:
+            detail = pb.Error.FromString(value)
+            return _BY_CODE.get(detail.code, KvrelayError)(detail.message, field=detail.field)
+    details = error.details() or error.code().name
+    # gRPC reports an oversized message with the status that also means a full queue.
+    if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return RequestTooLargeError(details)
+    return _BY_STATUS.get(error.code(), KvrelayError)(details)

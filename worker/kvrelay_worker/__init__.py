@@ -1,0 +1,1 @@
+"""The worker: one process with one model."""

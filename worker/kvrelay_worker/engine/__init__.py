@@ -1,0 +1,1 @@
+"""llama.cpp behind checked calls. No other package imports llama_cpp."""

@@ -1,0 +1,9 @@
+"""The worker's own errors. A client's mistakes are kvrelay.errors; a peer's faults are kvrelay_common.faults."""
+
+
+class ModelError(Exception):
+    """The model cannot be found, converted or loaded as asked. The message is for the operator."""
+
+
+class EngineError(Exception):
+    """llama.cpp failed a call, or a call was stopped because llama.cpp would abort on it."""
