@@ -1,0 +1,67 @@
+"""The page grid and its keys. Equal keys mean equal fingerprint, cache salt and tokens, back to the prompt's start."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NewType
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 256
+KEY_BYTES = 16
+
+Tokens = NDArray[np.int32]
+# Where a token sits for the model. For text it equals the count of tokens before it, but it is not that count.
+Position = NewType("Position", int)
+
+
+def as_tokens(ids: Iterable[int]) -> Tokens:
+    return np.fromiter(ids, dtype=np.int32)
+
+
+def text_position(n_tokens: int) -> Position:
+    """The position that follows `n_tokens` tokens of text."""
+    return Position(n_tokens)
+
+
+def page_count(n_tokens: int) -> int:
+    return -(-n_tokens // PAGE_TOKENS)
+
+
+def page_start(n_tokens: int) -> int:
+    """Where the page begins that holds the last of `n_tokens` tokens."""
+    return (n_tokens - 1) // PAGE_TOKENS * PAGE_TOKENS
+
+
+def fingerprint_digest(parts: Mapping[str, str]) -> bytes:
+    return blake3("\n".join(f"{name}={parts[name]}" for name in sorted(parts)).encode()).digest(KEY_BYTES)
+
+
+def child_key(parent: bytes, tokens: Tokens) -> bytes:
+    return blake3(parent + tokens.astype("<i4", copy=False).tobytes()).digest(KEY_BYTES)
+
+
+class Chain:
+    """A sequence of tokens, with the key of each of its prefixes."""
+
+    def __init__(self, fingerprint: bytes, salt: str, tokens: Sequence[int] | Tokens) -> None:
+        self.tokens: Tokens = np.array(tokens, dtype=np.int32)
+        # Entry i is the key of the first i whole pages.
+        self._keys = [blake3(fingerprint + salt.encode()).digest(KEY_BYTES)]
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens = np.concatenate([self.tokens, as_tokens(tokens)])
+
+    def key(self, n_tokens: int) -> bytes:
+        whole, rest = divmod(n_tokens, PAGE_TOKENS)
+        for index in range(len(self._keys) - 1, whole):
+            self._keys.append(child_key(self._keys[index], self.tail((index + 1) * PAGE_TOKENS)))
+        return child_key(self._keys[whole], self.tail(n_tokens)) if rest else self._keys[whole]
+
+    def tail(self, n_tokens: int) -> Tokens:
+        """The tokens of a prefix's last page."""
+        return self.tokens[page_start(n_tokens) : n_tokens]
+
+    def page_keys(self, n_tokens: int) -> list[bytes]:
+        """The keys of a prefix's pages; the last page may be short."""
+        return [self.key(min((index + 1) * PAGE_TOKENS, n_tokens)) for index in range(page_count(n_tokens))]

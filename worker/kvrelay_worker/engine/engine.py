@@ -1,0 +1,160 @@
+"""The model as the scheduler sees it: numbered slots whose state can be advanced, exported, imported and cleared.
+
+One thread makes all calls. Slots share one context, or with `exact` have one each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvrelay_common.pages import PAGE_TOKENS, Position, text_position
+from kvrelay_worker.engine import library
+from kvrelay_worker.engine.context import Blob, Context, ContextShape, Logits, Run
+from kvrelay_worker.engine.families import Dense, family_of
+from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.errors import EngineError
+
+_DEFAULT_POOL_TOKENS = 16384
+_DEFAULT_EXACT_SLOT_TOKENS = 4096
+_GPU_BATCH_TOKENS = 2048
+_CANARY_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    slots: int
+    threads: int
+    ctx: int | None = None
+    type_k: str = "f16"
+    type_v: str = "f16"
+    exact: bool = False
+
+
+class Engine:
+    def __init__(self, weights: Weights, weights_digest: str, options: EngineOptions) -> None:
+        self.weights, self.vocabulary = weights, weights.vocabulary
+        self.slots, self.exact = options.slots, options.exact
+        contexts = options.slots if options.exact else 1
+        default_tokens = _DEFAULT_EXACT_SLOT_TOKENS if options.exact else _DEFAULT_POOL_TOKENS
+        self.slot_tokens = options.ctx // contexts if options.ctx else min(weights.trained_tokens, default_tokens)
+        self.pool_tokens = self.slot_tokens * contexts
+        self.batch_tokens = _GPU_BATCH_TOKENS if weights.gpus and not options.exact else PAGE_TOKENS
+        self._slots_per_context = options.slots // contexts
+        shape = ContextShape(
+            # A cached page is loaded whole before its unwanted tail is dropped, which takes spare cells.
+            cells=self.slot_tokens + PAGE_TOKENS,
+            sequences=self._slots_per_context + 1,
+            batch_tokens=self.batch_tokens,
+            threads=options.threads,
+            type_k=options.type_k,
+            type_v=options.type_v,
+        )
+        family = family_of(weights)
+        self._memories = [family(Context(weights, shape)) for _ in range(contexts)]
+        self.batch_tokens = min(self.batch_tokens, shape.cells)
+        self.needs_checkpoint = family.needs_checkpoint
+        self.fingerprint = {
+            "weights": weights_digest,
+            "engine": library.VERSION,
+            "type_k": options.type_k,
+            "type_v": options.type_v,
+            "layout": f"{family.name}, flash attention, pages of {PAGE_TOKENS}",
+            "rope": "the model's",
+            "exact": str(options.exact).lower(),
+        }
+        self._measure_state()
+
+    def close(self) -> None:
+        for memory in self._memories:
+            memory.context.close()
+
+    def _locate(self, slot: int) -> tuple[Dense, int]:
+        index, sequence = divmod(slot, self._slots_per_context)
+        return self._memories[index], sequence
+
+    def _measure_state(self) -> None:
+        """Learns the sizes of this model's state, so that a peer's claim of any other size is refused unread."""
+        self._run_canary(0)
+        memory, sequence = self._locate(0)
+        one, two = (len(memory.export_page(sequence, 0, end)) for end in (1, 2))
+        self._page_token_bytes, self._page_base_bytes = two - one, 2 * one - two
+        self._canary_checkpoint_bytes = len(memory.export_checkpoint(sequence))
+        memory.context.wipe(zero=False)
+
+    def _run_canary(self, slot: int) -> None:
+        tokens = [index % self.vocabulary.size for index in range(_CANARY_TOKENS)]
+        memory, sequence = self._locate(slot)
+        (row,) = memory.context.evaluate([Run(sequence, tokens, text_position(0), True)])
+        if row is None or not np.isfinite(row).all():
+            raise EngineError("a short test prompt gives non-finite logits: the weights or the back end are faulty")
+
+    def page_bytes(self, n_tokens: int) -> int:
+        return self._page_base_bytes + n_tokens * self._page_token_bytes
+
+    def max_checkpoint_bytes(self, n_tokens: int) -> int:
+        """A checkpoint grows no faster than its sequence, and a recurrent one not at all."""
+        if self.weights.window_tokens and self._page_token_bytes:
+            n_tokens = min(n_tokens, self.weights.window_tokens)
+        elif self.weights.is_recurrent or self._page_token_bytes:
+            n_tokens = 0
+        return self._canary_checkpoint_bytes * (n_tokens // _CANARY_TOKENS + 2)
+
+    def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
+        """As Context.evaluate, where each run's `sequence` is a slot, and no slot comes twice."""
+        if len(self._memories) == 1:
+            return self._memories[0].context.evaluate(runs)
+        return [self._memories[run.sequence].context.evaluate([run._replace(sequence=0)])[0] for run in runs]
+
+    def export_page(self, slot: int, start: int, end: int) -> Blob:
+        memory, sequence = self._locate(slot)
+        return memory.export_page(sequence, start, end)
+
+    def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:
+        memory, sequence = self._locate(slot)
+        memory.import_page(sequence, blob, start, end, keep)
+
+    def export_checkpoint(self, slot: int) -> Blob:
+        memory, sequence = self._locate(slot)
+        return memory.export_checkpoint(sequence)
+
+    def import_checkpoint(self, slot: int, blob: Blob) -> None:
+        memory, sequence = self._locate(slot)
+        memory.import_checkpoint(sequence, blob)
+
+    def next_pos(self, slot: int) -> Position:
+        memory, sequence = self._locate(slot)
+        return Position(memory.context.positions(sequence).stop)
+
+    def repack(self, slot: int) -> None:
+        """With `exact`: lays a sliding window out as a restore would, since the order of cells affects rounding."""
+        if self.exact and self.weights.window_tokens:
+            memory, sequence = self._locate(slot)
+            blob = memory.context.read(sequence)
+            memory.context.wipe(zero=False)
+            memory.context.write(sequence, blob)
+
+    def clear(self, slot: int) -> bool:
+        """Returns whether the slot is now provably empty."""
+        memory, sequence = self._locate(slot)
+        if self.exact:
+            memory.context.wipe(zero=False)  # this also rewinds the search for free cells
+        else:
+            memory.context.remove(sequence)
+        return memory.is_empty(sequence)
+
+    def context_slots(self, slot: int) -> range:
+        """The slots that `scrub` and `rebuild` of this one empty."""
+        first = slot - slot % self._slots_per_context
+        return range(first, first + self._slots_per_context)
+
+    def scrub(self, slot: int) -> None:
+        """Zeroes the slot's whole context and shows that it computes again."""
+        context = self._locate(slot)[0].context
+        context.wipe(zero=True)
+        self._run_canary(slot)
+        context.wipe(zero=False)
+
+    def rebuild(self, slot: int) -> None:
+        self._locate(slot)[0].context.rebuild()
+        self.scrub(slot)

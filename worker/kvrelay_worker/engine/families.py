@@ -1,0 +1,125 @@
+"""How each family of models splits its state into pages and a checkpoint. Blobs are moved, never parsed.
+
+The context's last sequence is scratch space, and is empty between calls.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+import numpy as np
+
+from kvrelay_worker.engine.context import Blob, Context
+from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.errors import EngineError
+
+_BLOB_HEADER_BYTES = 8
+_NO_BYTES: Blob = np.empty(0, np.uint8)
+# These keep indexer or compressed caches beside attention, which copying by range is not known to get right.
+_OWN_MEMORY = frozenset(
+    [
+        "deepseek32",
+        "deepseek4",
+        "deepseek41",
+        "dots3note",
+        "glm-dsa",
+        "glm5-next",
+        "hy_v4",
+        "kimi-k31",
+        "minimax-m3",
+        "mistral-large4",
+        "moshi",
+        "qwen4exp",
+    ]
+)
+
+
+class Dense:
+    """Every layer keeps every position: pages are the whole state, and any prefix of them is a state too."""
+
+    name: ClassVar[str] = "dense"
+    needs_checkpoint: ClassVar[bool] = False
+    _partial: ClassVar[bool] = True
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._scratch = context.shape.sequences - 1
+        self._empty_bytes = context.state_bytes(self._scratch)
+
+    @contextmanager
+    def _borrow_scratch(self) -> Iterator[int]:
+        try:
+            yield self._scratch
+        finally:
+            self.context.remove(self._scratch)
+
+    def is_empty(self, sequence: int) -> bool:
+        # By size, since a sequence can hold cells while its positions read as none.
+        return self.context.state_bytes(sequence) == self._empty_bytes
+
+    def export_page(self, sequence: int, start: int, end: int) -> Blob:
+        with self._borrow_scratch() as scratch:
+            self.context.share(sequence, scratch, start, end)
+            return self._read_attention(scratch)
+
+    def _read_attention(self, scratch: int) -> Blob:
+        return self.context.read(scratch)
+
+    def import_page(self, sequence: int, blob: Blob, start: int, end: int, keep: int) -> None:
+        """Appends the positions from `start` to `keep` of a page that must hold none outside `start` to `end`."""
+        with self._borrow_scratch() as scratch:
+            self.context.write(scratch, blob)
+            self.context.share(scratch, sequence, start, keep)
+            self.context.remove(scratch, start, end)
+            if not self.is_empty(scratch):
+                raise EngineError(f"the page holds positions outside {start} to {end - 1}")
+
+    def export_checkpoint(self, sequence: int) -> Blob:
+        return self.context.read(sequence, partial=self._partial)
+
+    def import_checkpoint(self, sequence: int, blob: Blob) -> None:
+        """Comes after all pages: appending a page drops the sequence's recurrent state."""
+        self.context.write(sequence, blob, partial=self._partial)
+
+
+class Mixed(Dense):
+    """Full attention beside sliding-window or recurrent layers, whose state is the checkpoint."""
+
+    name = "mixed"
+    needs_checkpoint = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._no_checkpoint = context.read(self._scratch, partial=True)
+
+    def _read_attention(self, scratch: int) -> Blob:
+        # llama.cpp appends the checkpoint state to every range. Loading an empty checkpoint drops a recurrent state
+        # without reading it, which matters at tens of MiB. It leaves window cells, and those are cut off afterwards.
+        self.context.write(scratch, self._no_checkpoint, partial=True)
+        rider_bytes = self.context.state_bytes(scratch, partial=True)
+        blob = self.context.read(scratch)
+        if rider_bytes == len(self._no_checkpoint):
+            return blob
+        attention = blob[: len(blob) - rider_bytes + _BLOB_HEADER_BYTES]
+        return np.concatenate([attention, self._no_checkpoint[_BLOB_HEADER_BYTES:]])
+
+
+class Whole(Dense):
+    """Nothing can be cut by position: the checkpoint is the whole state, and pages have no bytes."""
+
+    name = "whole"
+    needs_checkpoint = True
+    _partial = False
+
+    def export_page(self, sequence: int, start: int, end: int) -> Blob:
+        return _NO_BYTES
+
+    def import_page(self, sequence: int, blob: Blob, start: int, end: int, keep: int) -> None:
+        if len(blob):
+            raise EngineError("this model's pages have no bytes")
+
+
+def family_of(weights: Weights) -> type[Dense]:
+    if weights.is_recurrent or weights.architecture in _OWN_MEMORY:
+        return Whole
+    return Mixed if weights.is_hybrid or weights.window_tokens else Dense
