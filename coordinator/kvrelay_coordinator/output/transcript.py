@@ -1,0 +1,58 @@
+"""One choice's answer. What it gives depends only on the tokens fed, so a replay elsewhere continues it exactly."""
+
+import codecs
+from collections.abc import Sequence
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2
+from kvrelay_common.tool_forms import FORMS
+from kvrelay_coordinator.output.answer import read_answer
+from kvrelay_coordinator.output.cursor import Cursor
+from kvrelay_coordinator.output.writer import Writer
+
+
+class Transcript:
+    def __init__(
+        self, output: worker_pb2.OutputFormat, stop: Sequence[str], tools: Sequence[pb.Tool], call_id_seed: str
+    ) -> None:
+        form = FORMS[output.tool_form] if output.tool_form else None
+        markers = [output.reasoning_start, output.reasoning_end, *((form.opener, form.closer) if form else ())]
+        self._markers = [marker.encode() for marker in markers if marker]
+        self._is_plain = not self._markers and not any(stop)
+        # The start of a character whose other bytes are yet to come.
+        self._unfinished = b""
+        self._cursor = Cursor()
+        self._writer = Writer(stop, call_id_seed, reads_calls=form is not None)
+        schemas = {tool.name: tool.parameters_json for tool in tools}
+        self._reading = read_answer(self._cursor, self._writer, output, schemas)
+
+    @property
+    def called_tools(self) -> bool:
+        """Whether at least one call is complete."""
+        return self._writer.complete_calls > 0
+
+    def feed(self, token: worker_pb2.Token, delta: pb.Delta) -> bool:
+        """Appends what the token settles to the delta. True if a stop string has ended the answer."""
+        piece = token.piece
+        # A marker may be a control token followed by a word.
+        if (token.control or token.end) and not any(marker.startswith(piece) for marker in self._markers):
+            return self._writer.stops.stopped
+        data = self._unfinished + piece
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        if self._is_plain:
+            delta.text += text
+            return False
+        self._read(text, delta)
+        return self._writer.stops.stopped
+
+    def finish(self, delta: pb.Delta) -> None:
+        """Appends what was held back. Call it once, however the answer ended."""
+        self._cursor.ended = True
+        self._read(self._unfinished.decode(errors="replace"), delta)
+        self._writer.flush()
+
+    def _read(self, text: str, delta: pb.Delta) -> None:
+        self._writer.delta = delta
+        self._cursor.extend(text)
+        next(self._reading, None)

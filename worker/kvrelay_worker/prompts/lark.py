@@ -1,0 +1,64 @@
+"""Writes grammars in llguidance's Lark syntax.
+
+Its lexer is greedy and never goes back. So free text must exclude whatever should end it, and a marker that follows
+free text must be in the same lexeme, unless it is a control token.
+"""
+
+import json
+from typing import Any
+
+from kvrelay_common.tool_forms import MAX_GAP
+from kvrelay_worker.prompts.markers import Markers
+
+ANY = "/(?s:.*)/"
+GAP = rf"/[ \t\r\n]{{0,{MAX_GAP}}}/"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def without(text: str) -> str:
+    return f"({ANY} & ~({ANY} {quoted(text)} {ANY}))"
+
+
+class Lark:
+    """Methods take and return expressions, and keep the definitions that those need."""
+
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
+        self._names: dict[tuple[str, str], str] = {}
+        self._subgrammars: list[dict[str, Any]] = []
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", body)
+
+    def lexeme(self, body: str) -> str:
+        return self._define("LEXEME", body)
+
+    def _define(self, kind: str, body: str) -> str:
+        return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(schema)}")
+
+    def subgrammar(self, source: str) -> str:
+        name = f"sub_{len(self._subgrammars)}"
+        self._subgrammars.append({"name": name, "lark_grammar": source})
+        return f"@{name}"
+
+    def is_control(self, marker: str) -> bool:
+        return marker in self._markers.ids
+
+    def marker(self, marker: str, *, after: str = "") -> str:
+        """A marker, be it control tokens or text. `after` is a lexeme's body that comes first."""
+        head, *rest = self._markers.split(marker)
+        lead = f"{after} {quoted(head) if head else ''}".strip()
+        items = [self.lexeme(lead)] if lead else []
+        items += [quoted(part) if i % 2 else f"<[{self._markers.ids[part]}]>" for i, part in enumerate(rest) if part]
+        return " ".join(items)
+
+    def finish(self, start: str) -> str:
+        lines = [f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
+        main = {"name": "main", "lark_grammar": "\n".join(lines)}
+        return json.dumps({"grammars": [main, *self._subgrammars]}, ensure_ascii=False)

@@ -1,0 +1,113 @@
+"""Answers Prepare: a prompt's tokens, the grammar of its answer, and how to read that answer."""
+
+import itertools
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2
+from kvrelay_common.tool_forms import FORMS
+from kvrelay_worker.engine.grammar import Grammars
+from kvrelay_worker.engine.vocabulary import Vocabulary
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.prompts import conversation, described_tools, dialect, rendering
+from kvrelay_worker.prompts.answer_grammar import AnswerGrammars
+from kvrelay_worker.prompts.markers import Markers
+from kvrelay_worker.prompts.template import Template, TemplateError
+
+
+class Prompter:
+    """Keeps nothing between requests, so any thread may use it."""
+
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None) -> None:
+        """`chat_template` is the operator's template. Without one, the model's own is used."""
+        self.grammars = Grammars(vocabulary)
+        self._vocabulary = vocabulary
+        self._markers = Markers(vocabulary)
+        self._answers = AnswerGrammars(self.grammars, self._markers)
+        self._chat: tuple[Template, dialect.Dialect] | None = None
+        self._why_no_chat = "this model has no chat template"
+        source = vocabulary.chat_template if chat_template is None else chat_template
+        if chat_template is not None and not chat_template.strip():
+            raise ModelError("--chat-template is empty")
+        if source:
+            constants = {"bos_token": self._spell(vocabulary.bos), "eos_token": self._spell(vocabulary.eos)}
+            try:
+                template = Template(source, constants)
+                self._chat = template, dialect.detect(template)
+            except TemplateError as error:
+                if chat_template is not None:
+                    raise ModelError(f"--chat-template is not a valid template: {error}") from None
+                self._why_no_chat = f"this model's chat template is broken ({error})"
+
+    def prepare(self, request: worker_pb2.PrepareRequest) -> worker_pb2.PrepareResponse:
+        prompt, response = request.prompt, worker_pb2.PrepareResponse()
+        calling = None
+        match prompt.WhichOneof("kind"):
+            case "text":
+                response.tokens.extend(self._text_tokens(request))
+            case "tokens":
+                self._vocabulary.check(prompt.tokens.ids, "prompt")
+                response.tokens.extend(prompt.tokens.ids)
+            case "chat":
+                calling = self._prepare_chat(prompt.chat, response)
+            case _:
+                raise InvalidRequestError("a prompt needs text, token ids or a chat", field="prompt")
+        response.grammar = self._answers.build(request.constraint, calling, response.output)
+        return response
+
+    def _text_tokens(self, request: worker_pb2.PrepareRequest) -> list[int]:
+        text = request.prompt.text
+        if request.parse_special or not request.HasField("parse_special"):
+            tokens = list(itertools.chain.from_iterable(self._markers.tokenize(self._markers.split(text))))
+        else:
+            tokens = self._markers.tokenize_plain(text)
+        add_special = request.add_special or not request.HasField("add_special")
+        return self._with_one_bos(tokens) if tokens and add_special else tokens
+
+    def _prepare_chat(self, chat: pb.Chat, response: worker_pb2.PrepareResponse) -> conversation.Calling | None:
+        if self._chat is None:
+            advice = "start its workers with --chat-template, or send plain text (--raw, /v1/completions)"
+            raise InvalidRequestError(f"{self._why_no_chat}: {advice}", field="messages")
+        template, traits = self._chat
+        messages = conversation.read_messages(chat, knows_developer=traits.knows_developer)
+        tools = conversation.read_tools(chat)
+        calling = conversation.read_calling(chat, tools)
+        if calling:
+            if traits.tool_form is None:
+                raise InvalidRequestError(
+                    f"this model's chat template writes tool calls in none of the supported forms ({', '.join(FORMS)})",
+                    field="tools",
+                )
+            response.output.tool_form = traits.tool_form.name
+        if not traits.renders_tools:
+            messages, tools = described_tools.describe(messages, tools, knows_system=traits.knows_system), []
+        definitions = [tool.definition() for tool in tools] or traits.no_tools
+        try:
+            rendered = rendering.render(template, self._markers, messages, definitions, conversation.read_kwargs(chat))
+        except TemplateError as error:
+            raise InvalidRequestError(f"the chat template failed: {error}", field="messages") from None
+
+        runs = self._markers.tokenize(rendered.parts)
+        tokens = list(itertools.chain.from_iterable(runs))
+        response.tokens.extend(self._with_one_bos(tokens))
+        if before := sum(map(len, runs[: rendered.last_turn_parts])):
+            response.last_turn_tokens = max(0, before + len(response.tokens) - len(tokens))
+        if traits.reasoning:
+            _set_reasoning(response.output, *traits.reasoning, "".join(rendered.parts).rstrip())
+        return calling
+
+    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._vocabulary.bos
+        if bos is None or not self._vocabulary.wants_bos:
+            return tokens
+        return [bos, *itertools.dropwhile(lambda token: token == bos, tokens)]
+
+    def _spell(self, token: int | None) -> str:
+        return "" if token is None else self._vocabulary.piece(token).decode(errors="replace")
+
+
+def _set_reasoning(output: worker_pb2.OutputFormat, start: str, end: str, prompt: str) -> None:
+    # A template turns reasoning off by closing the block itself.
+    if not prompt.endswith(end):
+        output.reasoning_start, output.reasoning_end = start, end
+        output.reasoning_open = prompt.endswith(start)
