@@ -1,0 +1,7 @@
+"""From what `--model` says to GGUF files on this machine, and the digest that identifies their content."""
+
+from kvrelay_worker.models.digest import weights_digest
+from kvrelay_worker.models.files import ModelFiles
+from kvrelay_worker.models.spec import DEFAULT_MODEL, resolve
+
+__all__ = ["DEFAULT_MODEL", "ModelFiles", "resolve", "weights_digest"]
