@@ -10,7 +10,7 @@ from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models import cache, files
 
 # Raise it with any change to the bytes that a conversion writes.
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 QUANT = "Q8_0"
 
 # All that a conversion may read besides the weights.

@@ -6,8 +6,9 @@ from typing import Any
 
 import gguf
 from gguf import TokenType
+from google.protobuf.message import DecodeError
 
-from kvrelay_worker.models import pretokenizers
+from kvrelay_worker.models import pretokenizers, sentencepiece
 from kvrelay_worker.models.checkpoint import Checkpoint
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -44,6 +45,8 @@ def write_metadata(source: Checkpoint, n_vocab: int, writer: gguf.GGUFWriter) ->
     writer.add_token_types([int(token.kind) for token in listed])
     if not byte_level:
         writer.add_token_scores([token.score for token in listed])
+    # For some pre-tokenizers, llama.cpp would otherwise drop the space before punctuation when it detokenizes.
+    writer.add_bool("tokenizer.ggml.clean_spaces", False)
     _write_special_tokens(source, tokenizer, settings, ids, writer)
     _write_chat_templates(source, settings, writer)
 
@@ -83,19 +86,18 @@ def _sentencepiece(
 
 
 def _from_sentencepiece_model(source: Checkpoint) -> tuple[dict[int, _Token], bool]:
-    # The package's own description of the file: its processor does not tell the algorithm or the space prefix.
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
-
     try:
-        model = sentencepiece_model_pb2.ModelProto.FromString(source.path("tokenizer.model").read_bytes())  # type: ignore[attr-defined]
+        model = sentencepiece.parse(source.path("tokenizer.model").read_bytes())
     except DecodeError as error:
         raise source.damaged("tokenizer.model is not a SentencePiece model") from error
-    if model.trainer_spec.model_type != model.trainer_spec.BPE:
+    # Protobuf takes much that is no message at all for one with only unknown fields.
+    if not model.pieces:
+        raise source.damaged("tokenizer.model is not a SentencePiece model")
+    if model.trainer.algorithm != sentencepiece.BPE:
         raise source.unsupported("a SentencePiece tokenizer that is not BPE")
     # GGUF numbers the kinds of token as SentencePiece does.
-    tokens = {i: _Token(piece.piece, TokenType(piece.type), piece.score) for i, piece in enumerate(model.pieces)}
-    return tokens, model.normalizer_spec.add_dummy_prefix
+    tokens = {i: _Token(piece.text, TokenType(piece.kind), piece.score) for i, piece in enumerate(model.pieces)}
+    return tokens, model.normalizer.space_prefix
 
 
 def _from_merges(source: Checkpoint, tokenizer: dict[str, Any]) -> tuple[dict[int, _Token], bool]:
