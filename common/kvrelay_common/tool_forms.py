@@ -104,7 +104,7 @@ def _by_type(node: dict[str, Any]) -> list[dict[str, Any]]:
     declared = node.get("type")
     listed = declared if isinstance(declared, list) else [declared]
     types = [name for name in listed if isinstance(name, str)] or list(dict.fromkeys(_JSON_TYPES.values()))
-    values = [node.pop("const")] if "const" in node else node.get("enum")
+    values = [node.pop("const")] if "const" in node else node.pop("enum", None)
     if not isinstance(values, list):
         return [{**node, "type": name} for name in types]
     groups = {name: [v for v in values if json_type(v) == name.replace("integer", "number")] for name in types}

@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.errors import InvalidRequestError
+from kvrelay_worker.engine import grammar_trial
 from kvrelay_worker.engine.vocabulary import Vocabulary
 
 # llguidance reads a piece that starts with this byte, which UTF-8 never uses, as a special token.
@@ -52,13 +53,15 @@ class Grammars:
 
     def problem(self, grammar: str) -> str:
         """Why the grammar cannot be used; empty if it can."""
+        if unsafe := grammar_trial.problem(grammar):
+            return unsafe
         matcher = self._compile(grammar)
         # A grammar that no text satisfies compiles, and fails at its first mask.
         matcher.compute_bitmask()
         return matcher.get_error()
 
     def matcher(self, grammar: str, accepted: Sequence[int]) -> Matcher:
-        """A matcher that has read `accepted`. Compiling may take long, so keep it off the engine thread."""
+        """A matcher that has read `accepted`, for a grammar with no `problem`. Too slow for the engine thread."""
         self._vocabulary.check(accepted, "resume")
         compiled = self._compile(grammar)
         if compiled.is_error():

@@ -3,7 +3,6 @@
 It accepts only what the coordinator's parser reads the same way.
 """
 
-import dataclasses
 import json
 
 from llguidance import regex_to_lark
@@ -15,8 +14,8 @@ from kvrelay.v1 import worker_pb2
 from kvrelay_common.tool_forms import FORMS, HERMES, ToolForm
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.prompts import limits, schemas
-from kvrelay_worker.prompts.call_grammar import BARE_START, CALLS
-from kvrelay_worker.prompts.conversation import Calling
+from kvrelay_worker.prompts.call_grammar import BARE_START, BARE_START_AS_JSON, CALLS
+from kvrelay_worker.prompts.conversation import Calling, Tool
 from kvrelay_worker.prompts.lark import ANY, GAP, Lark, quoted, without
 from kvrelay_worker.prompts.markers import Markers
 
@@ -32,29 +31,28 @@ class AnswerGrammars:
     def build(self, constraint: pb.Constraint, calling: Calling | None, output: worker_pb2.OutputFormat) -> str:
         """A grammar that is known to compile; empty if the answer is free."""
         kind = constraint.WhichOneof("kind")
-        source = _source(constraint, kind) if kind else ""
-        # On its own, since a required call leaves it out of the whole.
-        if kind and (problem := self._grammars.problem(source)):
-            raise _invalid(_FIELDS[kind], problem)
-        if not calling and not (source and output.reasoning_end):
-            return source
+        source = grammar = ""
+        if kind:
+            source = _source(constraint, kind, beside_bare_call=bool(calling and FORMS[output.tool_form].bare))
+            grammar = self._compose(source, None, output)
+            if problem := self._grammars.problem(grammar):
+                raise _invalid(_FIELDS[kind], problem)
+        if not calling:
+            return grammar
         grammar = self._compose(source, calling, output)
-        field = _FIELDS[kind] if kind and not calling else "tools"
-        limits.check_size(grammar, field, limits.MAX_GRAMMAR_BYTES)
         problem = self._grammars.problem(grammar)
-        # Only a JSON form hands the whole schema to llguidance, so every form has its schemas checked in one.
-        if calling and (problem or output.tool_form != HERMES.name):
-            self._check_tools(calling, output)
+        # Not every form hands the whole schema to llguidance, so the schemas are checked in one that does.
+        if problem or (output.tool_form != HERMES.name and self._call_problem(HERMES.name, calling.tools)):
+            for tool in calling.tools:
+                if own := self._call_problem(HERMES.name, [tool]) or self._call_problem(output.tool_form, [tool]):
+                    raise _invalid(tool.field, own)
         if problem:
-            raise _invalid(field, problem)
+            raise _invalid("tools", problem)
         return grammar
 
-    def _check_tools(self, calling: Calling, output: worker_pb2.OutputFormat) -> None:
-        for tool in calling.tools:
-            alone = dataclasses.replace(calling, tools=[tool], required=True)
-            for form in dict.fromkeys((HERMES.name, output.tool_form)):
-                if problem := self._grammars.problem(self._compose("", alone, worker_pb2.OutputFormat(tool_form=form))):
-                    raise _invalid(tool.field, problem)
+    def _call_problem(self, form: str, tools: list[Tool]) -> str:
+        calling = Calling(tools, required=True, parallel=False)
+        return self._grammars.problem(self._compose("", calling, worker_pb2.OutputFormat(tool_form=form)))
 
     def _compose(self, source: str, calling: Calling | None, output: worker_pb2.OutputFormat) -> str:
         lark = Lark(self._markers)
@@ -90,20 +88,26 @@ def _free_text(form: ToolForm, output: worker_pb2.OutputFormat) -> str:
 def _calls(lark: Lark, form: ToolForm, calling: Calling, text: str) -> str:
     call = lark.rule(f"{CALLS[form.name](lark, calling.tools)} {lark.marker(form.closer)}")
     if form.bare:
+        # Beside free text, the start must be one lexeme. Beside a JSON answer, it must be cut as JSON is.
+        start = lark.lexeme(BARE_START) if text else BARE_START_AS_JSON
+        call = f"{start} {call}"
         # Such templates refuse a turn with two calls. An opener that the model has no token for is left out.
         return f"{lark.marker(form.opener)}? {call}" if lark.is_control(form.opener) else call
     first = f"{lark.marker(form.opener, after=text or _BREAK)} {call}"
     return f"{first} ({lark.marker(form.opener, after=_BREAK)} {call})*" if calling.parallel else first
 
 
-def _source(constraint: pb.Constraint, kind: str) -> str:
+def _source(constraint: pb.Constraint, kind: str, *, beside_bare_call: bool) -> str:
     """The constraint as a Lark grammar."""
     field, text = _FIELDS[kind], getattr(constraint, kind)
     limits.check_size(text, field)
     if kind == "json_schema":
-        return f"start: %json {json.dumps(schemas.for_answer(limits.json_object(text, field)))}"
+        schema = schemas.for_answer(limits.json_object(text, field), beside_bare_call=beside_bare_call)
+        return f"start: %json {json.dumps(schema)}"
     if kind == "regex":
         return f"start: /{regex_to_lark(text, 'dw')}/" if text else 'start: ""'
+    if text.count("::=") > limits.MAX_GBNF_RULES:
+        raise _invalid(field, f"it has more than {limits.MAX_GBNF_RULES} rules")
     try:
         return any_to_lark(text)
     except Exception as error:  # The converter raises plain Exceptions.

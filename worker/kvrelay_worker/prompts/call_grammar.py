@@ -12,33 +12,34 @@ from kvrelay_worker.prompts import schemas
 from kvrelay_worker.prompts.conversation import Tool
 from kvrelay_worker.prompts.lark import ANY, GAP, Lark, quoted, without
 
-# How a call starts in a bare form. Llama 3 often repeats the "type" of the tool's definition.
-BARE_START = " ".join(
-    (
-        GAP,
-        '"{"',
-        GAP,
-        "(",
-        *(f"{quoted(part)} {GAP}" for part in ('"type"', ":", '"function"', ",")),
-        ")?",
-        r'"\"name\""',
-    )
-)
 _LITERALS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
-def _json_tail(lark: Lark, tools: list[Tool], key: str) -> str:
-    """What follows "name"."""
-    calls = (quoted(f'{tool.name}", "{key}": ') + " " + lark.json(schemas.for_arguments(tool.schema)) for tool in tools)
-    return " ".join((quoted(': "'), lark.rule(" | ".join(calls)), quoted("}")))
+def _tokens(text: str) -> str:
+    """One lexeme for each JSON token, so that the lexer cuts a call where it would cut a JSON answer."""
+    return " ".join(map(quoted, re.findall(r'"[^"]*"|[,:] |.', text)))
+
+
+# How a call starts in a bare form, which CALLS leaves out. Llama 3 often repeats the "type" of the tool's definition.
+_TYPE = f" {GAP} ".join(map(quoted, ('"type"', ":", '"function"', ",")))
+_NAME = quoted('"name"')
+BARE_START = f'{GAP} "{{" {GAP} ({_TYPE} {GAP})? {_NAME}'
+BARE_START_AS_JSON = _tokens('{"name"')
+
+
+def _after_name_key(lark: Lark, tools: list[Tool], key: str) -> str:
+    calls = (
+        _tokens(f'"{tool.name}", "{key}": ') + " " + lark.json(schemas.for_arguments(tool.schema)) for tool in tools
+    )
+    return " ".join((_tokens(": "), lark.rule(" | ".join(calls)), quoted("}")))
 
 
 def _hermes(lark: Lark, tools: list[Tool]) -> str:
-    return " ".join((quoted('\n{"name"'), _json_tail(lark, tools, "arguments"), quoted("\n")))
+    return " ".join((quoted('\n{"name"'), _after_name_key(lark, tools, "arguments"), quoted("\n")))
 
 
 def _llama3(lark: Lark, tools: list[Tool]) -> str:
-    return f"{lark.lexeme(BARE_START)} {_json_tail(lark, tools, 'parameters')}"
+    return _after_name_key(lark, tools, "parameters")
 
 
 def _qwen_xml(lark: Lark, tools: list[Tool]) -> str:

@@ -7,11 +7,15 @@ free text must be in the same lexeme, unless it is a control token.
 import json
 from typing import Any
 
+from kvrelay.errors import InvalidRequestError
 from kvrelay_common.tool_forms import MAX_GAP
+from kvrelay_worker.prompts.limits import MAX_GRAMMAR_BYTES
 from kvrelay_worker.prompts.markers import Markers
 
 ANY = "/(?s:.*)/"
 GAP = rf"/[ \t\r\n]{{0,{MAX_GAP}}}/"
+# Forcing reads ahead for as long as there is no choice, and a short regex can make that gigabytes.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 def quoted(text: str) -> str:
@@ -28,6 +32,7 @@ class Lark:
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
         self._names: dict[tuple[str, str], str] = {}
+        self._size_bytes = 0
         self._subgrammars: list[dict[str, Any]] = []
 
     def rule(self, body: str) -> str:
@@ -37,6 +42,10 @@ class Lark:
         return self._define("LEXEME", body)
 
     def _define(self, kind: str, body: str) -> str:
+        # One schema can be repeated for each of its parameters, so the total is checked as it grows.
+        self._size_bytes += len(body)
+        if self._size_bytes > MAX_GRAMMAR_BYTES:
+            raise InvalidRequestError(f"the tools make a grammar of over {MAX_GRAMMAR_BYTES} bytes", field="tools")
         return self._names.setdefault((kind, body), f"{kind}_{len(self._names)}")
 
     def json(self, schema: dict[str, Any]) -> str:
@@ -59,6 +68,6 @@ class Lark:
         return " ".join(items)
 
     def finish(self, start: str) -> str:
-        lines = [f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
+        lines = [_OPTIONS, f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
         main = {"name": "main", "lark_grammar": "\n".join(lines)}
         return json.dumps({"grammars": [main, *self._subgrammars]}, ensure_ascii=False)

@@ -11,13 +11,15 @@ MAX_TOOLS = 512
 MAX_CONSTRAINT_BYTES = 256 * 1024
 # Of the grammar made from all of them.
 MAX_GRAMMAR_BYTES = 2 * 1024 * 1024
+# Converting GBNF takes time quadratic in this.
+MAX_GBNF_RULES = 1000
 MAX_JSON_DEPTH = 64
 MAX_PROMPT_CHARS = 32 * 1024 * 1024
 
 
-def check_size(text: str, field: str, limit_bytes: int = MAX_CONSTRAINT_BYTES) -> None:
-    if (size := len(text.encode())) > limit_bytes:
-        raise InvalidRequestError(f"{field} takes {size} bytes, and the limit is {limit_bytes}", field=field)
+def check_size(text: str, field: str) -> None:
+    if (size := len(text.encode())) > MAX_CONSTRAINT_BYTES:
+        raise InvalidRequestError(f"{field} takes {size} bytes, and the limit is {MAX_CONSTRAINT_BYTES}", field=field)
 
 
 def json_object(text: str, field: str) -> dict[str, Any]:

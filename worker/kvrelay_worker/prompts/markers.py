@@ -72,7 +72,7 @@ def _any_of(words: Iterable[str]) -> str:
     for first, grouped in itertools.groupby(words, lambda word: word[:1]):
         group = list(grouped)
         if first:
-            shared = os.path.commonprefix(group)
+            shared = os.path.commonprefix(group)  # noqa: RUF071 (these are not paths)
             branches.append(re.escape(shared) + _any_of(word[len(shared) :] for word in group))
         else:
             may_end = True

@@ -1,5 +1,6 @@
 """Answers Prepare: a prompt's tokens, the grammar of its answer, and how to read that answer."""
 
+import functools
 import itertools
 
 from kvrelay.errors import InvalidRequestError
@@ -79,15 +80,23 @@ class Prompter:
                     field="tools",
                 )
             response.output.tool_form = traits.tool_form.name
+        last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
         if not traits.renders_tools:
-            messages, tools = described_tools.describe(messages, tools, knows_system=traits.knows_system), []
+            describe = functools.partial(described_tools.describe, tools=tools, knows_system=traits.knows_system)
+            if last_user is not None:
+                last_user = len(describe(messages[: last_user + 1])) - 1
+            messages, tools = describe(messages), []
+        kwargs = conversation.read_kwargs(chat)
         definitions = [tool.definition() for tool in tools] or traits.no_tools
         try:
-            rendered = rendering.render(template, self._markers, messages, definitions, conversation.read_kwargs(chat))
+            rendered = rendering.render(template, self._markers, messages, definitions, kwargs, last_user)
         except TemplateError as error:
             raise InvalidRequestError(f"the chat template failed: {error}", field="messages") from None
 
         runs = self._markers.tokenize(rendered.parts)
+        # A stray line break before the template's BOS must not earn the prompt a second one.
+        if self._vocabulary.wants_bos and rendered.parts[0].isspace() and runs[1:2] == [[self._vocabulary.bos]]:
+            runs[0] = []
         tokens = list(itertools.chain.from_iterable(runs))
         response.tokens.extend(self._with_one_bos(tokens))
         if before := sum(map(len, runs[: rendered.last_turn_parts])):

@@ -27,8 +27,14 @@ class Rendering:
 
 
 def render(
-    template: Template, markers: Markers, messages: list[Message], tools: list[Any] | None, kwargs: dict[str, Any]
+    template: Template,
+    markers: Markers,
+    messages: list[Message],
+    tools: list[Any] | None,
+    kwargs: dict[str, Any],
+    last_user: int | None,
 ) -> Rendering:
+    """`last_user` is the index of the last message that the user wrote."""
     # Its first digit occurs only once, so no digits beside it can shift a match.
     guard = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
@@ -49,8 +55,8 @@ def render(
         if wary_parts[1::2] != parts[1::2]:
             variables, text, parts = wary, wary_text, wary_parts
 
-    last_turn_parts = _turn_start(markers, parts, _last_user_offset(template, variables, text, guard))
-    return Rendering([part.replace(guard, "") for part in parts], last_turn_parts)
+    offset = 0 if last_user is None else _first_dependence(template, variables, last_user, text, guard)
+    return Rendering([part.replace(guard, "") for part in parts], _turn_start(markers, parts, offset))
 
 
 def _broken(marker: str, guard: str) -> str:
@@ -103,12 +109,9 @@ def _edited(value: Any, edit: _Edit) -> Any:
     return value
 
 
-def _last_user_offset(template: Template, variables: dict[str, Any], text: str, guard: str) -> int:
-    """Where the text first depends on the last user message, or on those after it."""
+def _first_dependence(template: Template, variables: dict[str, Any], last: int, text: str, guard: str) -> int:
+    """Where the text first depends on message `last`, or on those after it."""
     messages = variables["messages"]
-    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-    if last is None:
-        return 0
     try:
         other = template.render(variables | {"messages": [*messages[:last], messages[last] | {"content": guard}]})
     except TemplateError:

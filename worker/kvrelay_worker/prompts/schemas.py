@@ -10,19 +10,15 @@ from kvrelay_common.tool_forms import required
 # Room for a line break and deep indentation, and no room to stall in.
 _ANSWER_OPTIONS = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,40}"}
 # The spacing of a template's tojson, so that a call which is sent back hits the prompt cache.
-_ARGUMENT_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "lenient": True,
-    "coerce_one_of": True,
-}
+_CALL_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ARGUMENT_OPTIONS = _CALL_SPACING | {"lenient": True, "coerce_one_of": True}
 _COMPOSING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
-def for_answer(schema: dict[str, Any]) -> dict[str, Any]:
-    return schema | {"x-guidance": _ANSWER_OPTIONS}
+def for_answer(schema: dict[str, Any], *, beside_bare_call: bool) -> dict[str, Any]:
+    """An answer that starts as a call does must be spaced as one, or the lexer drops the call at the first space."""
+    return schema | {"x-guidance": _CALL_SPACING if beside_bare_call else _ANSWER_OPTIONS}
 
 
 def for_arguments(schema: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,55 @@
+"""Small vocabularies in which the same markers are control tokens, user-defined tokens or plain text."""
+
+import functools
+
+import gguf
+import llama_cpp
+import pytest
+
+from kvrelay_chaos import tiny_models
+from kvrelay_worker.engine import library
+from kvrelay_worker.engine.vocabulary import Vocabulary
+from kvrelay_worker.engine.weights import Weights
+
+MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>")
+
+
+@pytest.fixture(scope="session")
+def vocabulary(tiny):
+    weights = Weights([tiny()])
+    yield weights.vocabulary
+    weights.close()
+
+
+@pytest.fixture(scope="session")
+def vocabulary_with(tmp_path_factory):
+    """vocabulary_with("control") has the tiny models' tokens, MARKERS of that kind, and `words` as ordinary tokens."""
+    kinds, models = gguf.TokenType, []
+
+    @functools.cache
+    def load(kind, words=(), name="test", space_prefix=False):
+        tokens = dict.fromkeys(tiny_models.CONTROL, kinds.CONTROL) | {"<unk>": kinds.UNKNOWN}
+        tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+        tokens |= dict.fromkeys(("\u2581", *words), kinds.NORMAL) | {"<|endoftext|>": kinds.CONTROL}
+        if kind != "text":
+            tokens |= dict.fromkeys(MARKERS, {"control": kinds.CONTROL, "user": kinds.USER_DEFINED}[kind])
+        path = tmp_path_factory.mktemp("vocabulary") / "vocabulary.gguf"
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_name(name)
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(list(tokens))
+        writer.add_token_types(list(tokens.values()))
+        writer.add_token_scores([0.0] * len(tokens))
+        writer.add_add_space_prefix(space_prefix)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        library.start()
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        models.append(llama_cpp.llama_model_load_from_file(bytes(path), params))
+        return Vocabulary(models[-1])
+
+    yield load
+    for model in models:
+        llama_cpp.llama_model_free(model)

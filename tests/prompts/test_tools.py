@@ -1,0 +1,188 @@
+"""Each tool form is detected, its grammar agrees with its parser, and an answer renders back to itself."""
+
+import json
+
+import jsonschema
+import pytest
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_chaos.tiny_models import CHAT_TEMPLATE
+from kvrelay_worker.prompts import Prompter
+from prompts.support import FORMS, accepts, chat, read, template, tool, user, walk
+
+REQUIRED = pb.TOOL_CHOICE_REQUIRED
+SCHEMAS = {
+    "now": {"type": "object", "properties": {}, "additionalProperties": False},
+    "find": {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
+    "find_all": {
+        "type": "object",
+        "properties": {
+            "code": {"type": "string", "pattern": r"^\d{2}$"},
+            "short": {"type": "string", "minLength": 1, "maxLength": 3},
+            "unit": {"enum": ["c", "f", 7]},
+            "limit": {"type": "integer", "minimum": 1, "maximum": 99},
+            "exact": {"type": "boolean"},
+            "note": {"type": ["string", "null"]},
+            "near": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+            "path": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        },
+        "required": ["code", "limit", "near"],
+        "$defs": {
+            "point": {"type": "object", "properties": {"x": {"const": 1}}, "additionalProperties": False},
+        },
+    },
+}
+TOOLS = [tool(name, schema) for name, schema in SCHEMAS.items()]
+CALL = {
+    "hermes": '<tool_call>\n{"name": "find", "arguments": {"query": "a"}}\n</tool_call>',
+    "qwen_xml": "<tool_call>\n<function=find>\n<parameter=query>\na\n</parameter>\n</function>\n</tool_call>",
+    "llama3": '{"name": "find", "parameters": {"query": "a"}}',
+}
+
+
+@pytest.fixture(params=["text", "user", "control"])
+def marked(request, vocabulary_with):
+    return vocabulary_with(request.param)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, REQUIRED])
+def test_any_call_that_the_grammar_allows_fits_its_schema(marked, form, choice):
+    prompter = Prompter(marked, template(form, reasons=True))
+    prepared = chat(prompter, tools=TOOLS, tool_choice=choice)
+    assert prepared.output.tool_form == form
+    opening = CALL[form][: CALL[form].index("find")]
+    for seed, name in enumerate(["now", "find", "find", *["find_all"] * 5]):
+        start = "<think>hm</think>\n" * (seed % 2) + opening + name
+        answer = read(marked, prepared, walk(prompter, marked, prepared, seed, start=start), TOOLS)
+        assert answer.tool_calls[0].name.startswith(name)
+        assert (answer.text, answer.reasoning) == ("", "hm" * (seed % 2))
+        for call in answer.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("reasons", [False, True])
+def test_what_each_tool_choice_allows(marked, form, reasons):
+    prompter, call = Prompter(marked, template(form, reasons=reasons)), CALL[form]
+    answers = {
+        "empty": "",
+        "text": 'Use {braces} and <tool> "freely"',
+        "json": '{"answer": 1}',
+        "call": call,
+        "two": f"{call}\n{call}",
+        "undeclared": call.replace("find", "lose"),
+        "malformed": call.replace("query", "other"),
+        "cut": call[:-2],
+    }
+
+    def allows(**options):
+        prepared = chat(prompter, tools=TOOLS, **options)
+        found = {name for name, text in answers.items() if accepts(prompter, marked, prepared, text)}
+        if reasons:
+            thought = "<think>\nhm\n</think>\n\n"
+            assert found == {
+                name for name, text in answers.items() if accepts(prompter, marked, prepared, thought + text)
+            }
+        return found
+
+    calls = {"call"} if form == "llama3" else {"call", "two"}
+    assert allows() == {"empty", "text", "json"} | calls
+    assert allows(parallel_tool_calls=False) == {"empty", "text", "json", "call"}
+    assert allows(tool_choice=REQUIRED) == calls
+    assert allows(tool_choice=REQUIRED, tool_name="find") == {"call"}
+    assert allows(tool_choice=REQUIRED, tool_name="now") == set()
+    constraint = {"json_schema": '{"properties": {"answer": {}}, "type": "object", "additionalProperties": false}'}
+    assert allows(constraint=constraint) == {"json"} | calls
+    assert allows(constraint=constraint, tool_choice=REQUIRED) == calls
+    none = chat(prompter, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_NONE)
+    assert (none.grammar, none.output.tool_form) == ("", "")
+
+
+def test_a_llama3_answer_may_start_like_a_call(vocabulary):
+    prompter = Prompter(vocabulary, template("llama3"))
+    schema = {"type": "object", "properties": {"name": {}, "age": {}}, "additionalProperties": False}
+    prepared = chat(prompter, tools=TOOLS, constraint={"json_schema": json.dumps(schema)})
+    for text in ('{"name": "finder", "age": 3}', '{"name": "find"}', CALL["llama3"]):
+        assert accepts(prompter, vocabulary, prepared, text)
+
+
+def test_llama3_calls_may_have_a_tag_or_a_type(vocabulary_with):
+    vocabulary = vocabulary_with("control")
+    prompter = Prompter(vocabulary, template("llama3"))
+    prepared = chat(prompter, tools=TOOLS)
+    for text in ("<|python_tag|>" + CALL["llama3"], '{"type": "function", ' + CALL["llama3"][1:]):
+        assert accepts(prompter, vocabulary, prepared, text)
+        answer = read(vocabulary, prepared, vocabulary.tokenize(text, parse_special=True), TOOLS)
+        assert (answer.text, answer.tool_calls[0].arguments) == ("", '{"query": "a"}')
+
+
+@pytest.mark.parametrize("form", [*FORMS, "described"])
+def test_an_answer_sent_back_extends_the_prompt(vocabulary_with, form):
+    vocabulary = vocabulary_with("user")
+    prompter = Prompter(vocabulary, CHAT_TEMPLATE if form == "described" else template(form, reasons=True))
+    text = {
+        "described": f"Looking.\n{CALL['hermes']}\n{CALL['hermes']}",
+        "llama3": f"<think>\nhm\n</think>\n\n{CALL['llama3']}",
+    }.get(form) or f"<think>\nhm\n</think>\n\nLooking.\n{CALL[form]}\n{CALL[form]}"
+    first, tokens = chat(prompter, tools=TOOLS), vocabulary.tokenize(text, parse_special=True)
+    assert accepts(prompter, vocabulary, first, text)
+    answer = read(vocabulary, first, tokens, TOOLS)
+    calls = [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in answer.tool_calls]
+    assert calls
+    said = {"role": "assistant", "content": answer.text, "reasoning_content": answer.reasoning, "tool_calls": calls}
+    second = chat(prompter, [user("Hi"), said, {"role": "tool", "content": "found"}], tools=TOOLS)
+    assert second.tokens[: len(first.tokens) + len(tokens)] == [*first.tokens, *tokens]
+
+
+def test_a_template_without_tools_gets_them_described(vocabulary):
+    results = [{"role": "tool", "content": text} for text in ("one", "two")]
+    prepared = chat(Prompter(vocabulary, None), [{"role": "system", "content": "Rules"}, *results], tools=TOOLS)
+    system, reply, _ = vocabulary.detokenize(prepared.tokens).split("<|im_end|>\n")
+    assert system.startswith("<s><|im_start|>system\nRules\n\n")
+    assert json.dumps(SCHEMAS["find"]) in system
+    assert reply == "<|im_start|>user\n<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
+    assert prepared.output.tool_form == "hermes"
+
+
+def test_without_a_system_role_the_user_describes_the_tools(vocabulary):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}" + CHAT_TEMPLATE
+    text = vocabulary.detokenize(chat(Prompter(vocabulary, strict), tools=TOOLS).tokens)
+    assert text.startswith("<s><|im_start|>user\n")
+    assert text.index("find_all") < text.index("Hi<|im_end|>")
+
+
+def test_an_unknown_form_refuses_tools_and_still_chats(vocabulary):
+    prompter = Prompter(vocabulary, template("unknown"))
+    assert chat(prompter).tokens
+    with pytest.raises(InvalidRequestError, match="hermes, qwen_xml, llama3") as caught:
+        chat(prompter, tools=TOOLS)
+    assert caught.value.field == "tools"
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "bad", [{"type": "text"}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}, {"enum": 3}, False]
+)
+def test_a_bad_schema_names_its_tool(vocabulary, form, bad):
+    tools = [TOOLS[0], tool("bad", {"properties": {"a": bad}, "required": ["a"]})]
+    with pytest.raises(InvalidRequestError) as caught:
+        chat(Prompter(vocabulary, template(form)), tools=tools)
+    assert caught.value.field == "tools[1].parameters"
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_keywords_that_cannot_be_enforced_do_not_cost_an_agent_its_tool(vocabulary, form):
+    properties = {
+        "set": {"type": "array", "items": {"enum": [1]}, "uniqueItems": True, "maxItems": 1},
+        "mail": {"type": "string", "pattern": r"^(?!\.)\w+$", "format": "house-style"},
+        "either": {"oneOf": [{"type": "integer"}, {"minimum": 0}]},
+        "again": {"$ref": "#/properties/set"},
+    }
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "properties": properties}
+    tools = [tool("f", schema | {"required": list(properties)})]
+    prompter = Prompter(vocabulary, template(form))
+    prepared = chat(prompter, tools=tools, tool_choice=REQUIRED, tool_name="f")
+    (call,) = read(vocabulary, prepared, walk(prompter, vocabulary, prepared, 0), tools).tool_calls
+    assert list(json.loads(call.arguments)) == list(properties)
