@@ -26,6 +26,7 @@ class Reason(StrEnum):
     BUSY = "busy"
     PREFILL_BUSY = "prefill_busy"
     PREFILL_UNAVAILABLE = "prefill_unavailable"
+    DECODE_UNAVAILABLE = "decode_unavailable"
     PREEMPTED = "preempted"
     DRAINING = "draining"
     NEIGHBOUR_RESET = "neighbour_reset"

@@ -13,6 +13,7 @@ KEY_BYTES = 16
 Tokens = NDArray[np.int32]
 # Where a token sits for the model. For text it equals the count of tokens before it, but it is not that count.
 Position = NewType("Position", int)
+START = Position(0)
 
 
 def as_tokens(ids: Iterable[int]) -> Tokens:
@@ -39,6 +40,11 @@ def fingerprint_digest(parts: Mapping[str, str]) -> bytes:
 
 def child_key(parent: bytes, tokens: Tokens) -> bytes:
     return blake3(parent + tokens.astype("<i4", copy=False).tobytes()).digest(KEY_BYTES)
+
+
+def short_key(key: bytes) -> int:
+    """Enough to route by: a collision costs time, never correctness."""
+    return int.from_bytes(key[:8], "little")
 
 
 class Chain:

@@ -3,12 +3,13 @@
 One thread makes all calls. Slots share one context, or with `exact` have one each.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from kvrelay_common.pages import PAGE_TOKENS, Position, text_position
+from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Blob, Context, ContextShape, Logits, Run
 from kvrelay_worker.engine.families import Dense, family_of
@@ -63,6 +64,7 @@ class Engine:
             "rope": "the model's",
             "exact": str(options.exact).lower(),
         }
+        self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
 
     def close(self) -> None:
@@ -75,7 +77,9 @@ class Engine:
 
     def _measure_state(self) -> None:
         """Learns the sizes of this model's state, so that a peer's claim of any other size is refused unread."""
+        started_s = time.monotonic()
         self._run_canary(0)
+        self.canary_s = time.monotonic() - started_s
         memory, sequence = self._locate(0)
         one, two = (len(memory.export_page(sequence, 0, end)) for end in (1, 2))
         self._page_token_bytes, self._page_base_bytes = two - one, 2 * one - two
@@ -121,6 +125,11 @@ class Engine:
     def import_checkpoint(self, slot: int, blob: Blob) -> None:
         memory, sequence = self._locate(slot)
         memory.import_checkpoint(sequence, blob)
+
+    def holds_cells(self, slot: int, n_tokens: int) -> bool:
+        """Positions show only the two ends of a sequence. Its size shows a gap in the middle."""
+        memory, sequence = self._locate(slot)
+        return memory.attention_bytes(sequence) == self.page_bytes(n_tokens)
 
     def next_pos(self, slot: int) -> Position:
         memory, sequence = self._locate(slot)

@@ -57,6 +57,10 @@ class Dense:
         # By size, since a sequence can hold cells while its positions read as none.
         return self.context.state_bytes(sequence) == self._empty_bytes
 
+    def attention_bytes(self, sequence: int) -> int:
+        """The size that all the sequence's pages would have as one."""
+        return self.context.state_bytes(sequence)
+
     def export_page(self, sequence: int, start: int, end: int) -> Blob:
         with self._borrow_scratch() as scratch:
             self.context.share(sequence, scratch, start, end)
@@ -92,6 +96,10 @@ class Mixed(Dense):
         super().__init__(context)
         self._no_checkpoint = context.read(self._scratch, partial=True)
 
+    def attention_bytes(self, sequence: int) -> int:
+        rider_bytes = self.context.state_bytes(sequence, partial=True)
+        return self.context.state_bytes(sequence) - rider_bytes + len(self._no_checkpoint)
+
     def _read_attention(self, scratch: int) -> Blob:
         # llama.cpp appends the checkpoint state to every range. Loading an empty checkpoint drops a recurrent state
         # without reading it, which matters at tens of MiB. It leaves window cells, and those are cut off afterwards.
@@ -110,6 +118,9 @@ class Whole(Dense):
     name = "whole"
     needs_checkpoint = True
     _partial = False
+
+    def attention_bytes(self, sequence: int) -> int:
+        return 0
 
     def export_page(self, sequence: int, start: int, end: int) -> Blob:
         return _NO_BYTES

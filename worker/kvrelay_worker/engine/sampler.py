@@ -11,8 +11,8 @@ import llama_cpp
 import numpy as np
 import xxhash
 
+from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_common.faults import Fault, Reason
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.vocabulary import Vocabulary
 
@@ -72,7 +72,7 @@ class Sampler:
         if self._adjusts:
             row = self._adjusted(row)
             if row.max() == -np.inf:
-                raise Fault(Reason.GRAMMAR_FAILED, "logit_bias and the constraint together allow no token")
+                raise InvalidRequestError("logit_bias and the constraint together allow no token")
         token = int(row.argmax()) if self._greedy else self._draw(row)
         self._index += 1
         self._counts[token] += 1
@@ -128,3 +128,12 @@ def log_softmax(row: Logits) -> Logits:
     shifted: Logits = row - row.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted
+
+
+def top_logprobs(row: Logits, token: int, count: int) -> list[tuple[int, float]]:
+    """(id, logprob) of `token`, and then of the `count` most likely tokens."""
+    logprobs = log_softmax(row)
+    count = min(count, len(row))
+    top = np.argpartition(logprobs, -count)[-count:] if count else np.empty(0, np.intp)
+    ids = [token, *top[np.lexsort((top, -logprobs[top]))].tolist()]
+    return list(zip(ids, logprobs[ids].tolist(), strict=True))

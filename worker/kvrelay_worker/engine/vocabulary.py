@@ -29,6 +29,7 @@ class Vocabulary:
         # The model's makers ask that these are never sampled.
         self.suppressed = frozenset(suppressed[i] for i in range(count.value))
         self.piece = functools.cache(self._piece)
+        self._adds_space = b"".join(map(self.piece, self.tokenize("a", parse_special=False))) == b" a"
 
     @staticmethod
     def _optional(token: int) -> int | None:
@@ -64,9 +65,11 @@ class Vocabulary:
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         """The inverse of `tokenize`: unlike joined pieces, it drops a space that the tokenizer put in front."""
+        # Not llama_detokenize, which for some vocabularies also deletes spaces before punctuation.
         self.check(tokens, "tokens")
-        capacity = sum(len(self.piece(token)) for token in tokens) + 8
-        buffer = ctypes.create_string_buffer(capacity)
-        ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-        length = llama_cpp.llama_detokenize(self.handle, ids, len(tokens), buffer, capacity, False, True)
-        return buffer.raw[:length].decode(errors="replace")
+        pieces, starts_run = [], True
+        for token in tokens:
+            piece = self.piece(token)
+            pieces.append(piece.removeprefix(b" ") if starts_run and self._adds_space else piece)
+            starts_run = token in self.control
+        return b"".join(pieces).decode(errors="replace")

@@ -1230,6 +1230,7 @@ class WorkerStatus(_message.Message):
     resets: _builtins.int
     """Counts since the worker started."""
     evaluated_tokens: _builtins.int
+    """Prompt tokens run through the model."""
     cache_bytes: _builtins.int
     open_calls: _builtins.int
     """Decode, Prefill and Transfer calls now open on the worker."""

@@ -138,6 +138,9 @@ class WatchResponse(_message.Message):
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     N_VOCAB_FIELD_NUMBER: _builtins.int
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    PAGES_ADDED_FIELD_NUMBER: _builtins.int
+    PAGES_REMOVED_FIELD_NUMBER: _builtins.int
+    CACHES_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -145,10 +148,19 @@ class WatchResponse(_message.Message):
     """The most tokens that one slot may hold."""
     n_vocab: _builtins.int
     architecture: _builtins.str
+    caches: _builtins.bool
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
 
+    @_builtins.property
+    def pages_added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Changes to the pages that the worker has cached, each named by the first 8 bytes of its key. The first report
+        lists all that it has.
+        """
+
+    @_builtins.property
+    def pages_removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -158,10 +170,13 @@ class WatchResponse(_message.Message):
         context_tokens: _builtins.int = ...,
         n_vocab: _builtins.int = ...,
         architecture: _builtins.str = ...,
+        pages_added: _abc.Iterable[_builtins.int] | None = ...,
+        pages_removed: _abc.Iterable[_builtins.int] | None = ...,
+        caches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "n_vocab", b"n_vocab", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "n_vocab", b"n_vocab", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

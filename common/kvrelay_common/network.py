@@ -1,0 +1,114 @@
+"""Addresses, and gRPC channels and servers with the options that a cluster needs."""
+
+import asyncio
+import functools
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvrelay.errors import KvrelayError, to_rpc_status
+from kvrelay_common.limits import MAX_MESSAGE_BYTES
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+class ListenError(Exception):
+    """A server cannot have its address. The message is for the operator."""
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    if not host or not (port.isascii() and port.isdigit()) or int(port) > 65535 or (":" in host and not bracketed):
+        raise ValueError(f"{address!r} is not host:port (an IPv6 host goes in brackets)")
+    return host[1:-1] if bracketed else host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bind(address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(target, family=family, backlog=1024)
+    except OSError as error:
+        cause = (error.strerror or str(error)).split(" (while")[0]
+        raise ListenError(f"cannot listen on {address}: {cause}") from None
+
+
+def _options(message_bytes: int) -> list[tuple[str, int]]:
+    return [
+        ("grpc.max_send_message_length", -1),
+        ("grpc.max_receive_message_length", message_bytes),
+        # Pings notice a peer that went silent. They are answered outside Python, so a busy process is not silent.
+        ("grpc.keepalive_time_ms", 2000),
+        ("grpc.keepalive_timeout_ms", 8000),
+        ("grpc.http2.ping_timeout_ms", 8000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    options = [
+        *_options(-1),
+        ("grpc.enable_http_proxy", 0),
+        # A new channel then means a new connection, free of an old one's backoff.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.min_reconnect_backoff_ms", 4000),  # despite its name, the time limit for one connection attempt
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
+        # Transparent retries would keep every sent frame in memory.
+        ("grpc.enable_retries", 0),
+    ]
+    return grpc.aio.insecure_channel(f"dns:///{address}", options)
+
+
+def typed_errors(handler: Handler) -> Handler:
+    """For a servicer's method: a KvrelayError ends the call with its status."""
+
+    @functools.wraps(handler)
+    async def guarded(service: object, request: object, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        try:
+            return await handler(service, request, context)
+        except KvrelayError as error:
+            await context.abort(*to_rpc_status(error))
+        except (grpc.aio.InternalError, asyncio.InvalidStateError):
+            return None  # a write to a peer that has left: there is nobody to tell
+
+    return cast(Handler, guarded)
+
+
+class Listener:
+    """A gRPC server with health checking and reflection."""
+
+    def __init__(self, address: str, services: Sequence[str], message_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        options = [
+            *_options(message_bytes),
+            ("grpc.so_reuseport", 0),  # else two servers share a port in silence
+            ("grpc.http2.min_ping_interval_without_data_ms", 500),
+            ("grpc.http2.max_ping_strikes", 0),
+            ("grpc.keepalive_permit_without_calls", 1),
+        ]
+        self.server = grpc.aio.server(options=options)
+        self._services = ["", *services]
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
+        bind(address).close()  # gRPC's own error does not name the cause
+        try:
+            port = self.server.add_insecure_port(address)
+        except RuntimeError:
+            raise ListenError(f"cannot listen on {address}") from None
+        self.address = join_address(split_address(address)[0], port)
+
+    async def set_serving(self, serving: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for service in self._services:
+            await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)

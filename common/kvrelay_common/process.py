@@ -1,0 +1,79 @@
+"""What a server process does around its work: logging, its event loop, signals, and answering to a supervisor."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import uvloop
+
+
+class _OneLine(logging.Formatter):
+    """Details from peers and clients must not be able to start a log line of their own."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def start_logging(level: str, name: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(who)s: %(message)s", defaults={"who": name}))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    for package in ("kvrelay_worker", "kvrelay_coordinator", "kvrelay_cli", "llama.cpp"):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def on_supervisor_exit(callback: Callable[[], object]) -> None:
+    """Calls back from another thread when standard input closes, which happens however the supervisor dies."""
+
+    def follow() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        with suppress(RuntimeError):  # the event loop has closed already
+            callback()
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+Announce = Callable[[dict[str, str]], None]
+
+
+def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, None]], *, supervised: bool) -> None:
+    """Runs `serve(stop, announce)`. SIGINT and SIGTERM set `stop`.
+
+    A supervised server prints its addresses as a line of JSON, and stops with its supervisor.
+    """
+
+    def announce(addresses: dict[str, str]) -> None:
+        if supervised:
+            print(json.dumps(addresses), flush=True)
+
+    async def main() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop.set)
+
+        if supervised:
+            on_supervisor_exit(lambda: loop.call_soon_threadsafe(stop.set))
+        await serve(stop, announce)
+
+    uvloop.run(main())
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    """Cancels the tasks and waits until they have cleaned up."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def first_of(*futures: asyncio.Future[Any]) -> set[asyncio.Future[Any]]:
+    """Waits until one is done, and returns those that are."""
+    return (await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED))[0]

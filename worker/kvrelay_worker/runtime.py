@@ -1,0 +1,26 @@
+"""The parts of a worker that has loaded its model."""
+
+from dataclasses import dataclass
+
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.prompts import Prompter
+from kvrelay_worker.scheduler.scheduler import Scheduler
+from kvrelay_worker.scheduler.thread import EngineThread
+from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.matching import Reuse
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """On the event loop, read `engine` and `scheduler` freely, but act on them only through `thread`."""
+
+    model_name: str
+    engine: Engine
+    scheduler: Scheduler
+    thread: EngineThread
+    cache: Cache
+    prompter: Prompter
+
+    @property
+    def reuse(self) -> Reuse:
+        return Reuse(self.engine.needs_checkpoint, self.engine.exact, bool(self.engine.weights.window_tokens))

@@ -1,0 +1,1 @@
+"""The engine thread: slots, restores and steps."""

@@ -1,0 +1,82 @@
+"""Takes state out of slots as sections, for the cache and for senders. It runs on the engine thread."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvrelay_common.pages import PAGE_TOKENS, page_start
+from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.scheduler.jobs import Job
+from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Section
+
+
+@dataclass(frozen=True)
+class CheckpointPolicy:
+    every_tokens: int = 4096
+    # Per prompt, beside the one at its end.
+    count: int = 8
+
+    def stops(self, n_prompt: int, last_turn_tokens: int, *, on_grid: bool) -> list[int]:
+        """Where a later prompt is likely to diverge, most likely first; then evenly spread."""
+        turn = last_turn_tokens - last_turn_tokens % PAGE_TOKENS if on_grid else last_turn_tokens
+        likely = [stop for stop in dict.fromkeys([turn, page_start(n_prompt)]) if 0 < stop < n_prompt][: self.count]
+        every = -(-self.every_tokens // PAGE_TOKENS) * PAGE_TOKENS
+        spacing = every * -(-n_prompt // (every * (self.count - len(likely) + 1)))
+        return sorted({*likely, *range(spacing, n_prompt, spacing)})
+
+
+class Archive:
+    def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy) -> None:
+        self._engine, self._cache, self._policy = engine, cache, policy
+
+    def stops(self, job: Job) -> list[int]:
+        engine, stops = self._engine, []
+        if engine.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
+            stops = self._policy.stops(job.n_prompt, job.work.last_turn_tokens, on_grid=engine.exact)
+        return [stop for stop in (*stops, job.n_prompt) if stop > job.n_tokens]
+
+    def page(self, job: Job, end: int) -> Section:
+        return Section.of(PAGE, job.chain, end, self._engine.export_page(job.slot, page_start(end), end))
+
+    def prefilled(self, job: Job, row: Logits | None) -> list[Section]:
+        """Stores what the last chunk of prompt completed. Returns the checkpoint and logits taken at its end."""
+        end = job.n_tokens
+        self._store_pages(job, end if end == job.n_prompt else end - end % PAGE_TOKENS)
+        sections = []
+        if job.stops and job.stops[0] == end:
+            job.stops.pop(0)
+            if end == job.n_prompt:
+                self._engine.repack(job.slot)
+            if job.answer is None or self._cache.would_keep(job.chain, end):
+                sections += self._checkpoint(job)
+                if end == job.n_prompt and row is not None:
+                    sections.append(Section.of(LOGITS, job.chain, end, row.astype("<f4").view(np.uint8)))
+        for section in sections:
+            self._cache.put(section)
+        return sections
+
+    def answered(self, job: Job) -> None:
+        """Stores the generated tokens, which the next turn of a chat sends back as prompt."""
+        if self._engine.exact or job.n_tokens <= job.n_prompt:
+            return
+        job.chain.extend(job.tokens[len(job.chain.tokens) : job.n_tokens])
+        self._store_pages(job, job.n_tokens)
+        if self._cache.would_keep(job.chain, job.n_tokens, job.staging):
+            for section in self._checkpoint(job):
+                self._cache.put(section, job.staging)
+
+    def _checkpoint(self, job: Job) -> list[Section]:
+        if not self._engine.needs_checkpoint:
+            return []
+        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, self._engine.export_checkpoint(job.slot))]
+
+    def _store_pages(self, job: Job, n_tokens: int) -> None:
+        while job.archived_tokens < n_tokens:
+            end = min(page_start(job.archived_tokens + 1) + PAGE_TOKENS, n_tokens)
+            if not self._cache.would_keep(job.chain, end, job.staging):
+                return
+            if job.work.cold or not self._cache.get(PAGE, job.chain.key(end)):
+                self._cache.put(self.page(job, end), job.staging)
+            job.archived_tokens = end

@@ -1,0 +1,122 @@
+"""A job is all that one call holds in a slot. Once granted, only the engine thread changes it."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault
+from kvrelay_common.pages import START, Chain, Position
+from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.sampler import Sampler
+from kvrelay_worker.state.cache import Staging
+from kvrelay_worker.state.sections import Section
+
+
+class State(Enum):
+    FREE = auto()
+    LEASED = auto()  # holds no cells
+    RESTORING = auto()
+    PREFILLING = auto()  # evaluates tokens that are already known: the prompt, or a replay
+    DECODING = auto()
+    WAITING = auto()  # holds a whole prompt, to be sent or committed
+    POISONED = auto()
+
+
+TRANSITIONS = {
+    State.FREE: {State.LEASED},
+    State.LEASED: {State.RESTORING, State.PREFILLING, State.POISONED, State.FREE},
+    State.RESTORING: {State.LEASED, State.PREFILLING, State.DECODING, State.WAITING, State.POISONED, State.FREE},
+    State.PREFILLING: {State.DECODING, State.WAITING, State.POISONED, State.FREE},
+    State.DECODING: {State.POISONED, State.FREE},
+    State.WAITING: {State.POISONED, State.FREE},
+    State.POISONED: {State.LEASED, State.FREE},
+}
+
+
+class Sampled(NamedTuple):
+    token: int
+    # The token's own (id, logprob) and then the most likely ones; empty unless asked for.
+    logprobs: list[tuple[int, float]]
+
+
+class Advanced(NamedTuple):
+    """The slot holds `n_tokens` now. `sections` are the checkpoint and logits taken there, if any."""
+
+    n_tokens: int
+    progress: wpb.PrefillProgress
+    sections: list[Section]
+
+
+class Recomputed(NamedTuple):
+    """The worker recovered from this by itself."""
+
+    fault: Fault
+
+
+# A Fault is a job's last event.
+Event = Sampled | Advanced | Recomputed | wpb.Receipt | wpb.Sent | wpb.Manifest | Fault
+
+
+@dataclass
+class Answer:
+    sampler: Sampler
+    max_tokens: int
+    logprobs: int | None
+
+
+@dataclass
+class Load:
+    """What a restore has observed so far, on its way to the state of the first `n_tokens`."""
+
+    n_tokens: int
+    paged_tokens: int = 0
+    last_page_key: bytes = b""
+    checkpoint: Section | None = None
+    logits: Section | None = None
+    received_digests: list[bytes] = field(default_factory=list)
+    received_bytes: int = 0
+
+    @property
+    def row(self) -> Logits | None:
+        return self.logits.data.view("<f4") if self.logits else None
+
+
+@dataclass(eq=False)
+class Job:
+    work: wpb.Work
+    # The prompt and every generated token. `chain` catches up with it only when keys are needed.
+    tokens: list[int]
+    chain: Chain
+    n_prompt: int
+    # Called on the event loop.
+    deliver: Callable[[Event], None]
+    # None if the state is for another worker.
+    answer: Answer | None = None
+
+    slot: int = field(init=False)
+    lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+    state: State = State.FREE
+    fault: Fault | None = None
+    # What the slot holds.
+    n_tokens: int = 0
+    next_pos: Position = START
+    load: Load | None = None
+    progress: wpb.PrefillProgress = field(default_factory=wpb.PrefillProgress)
+    # Where a prefill must pause for a checkpoint, ascending.
+    stops: list[int] = field(default_factory=list)
+    archived_tokens: int = 0
+    # Keys of the cached sections that went into the slot.
+    sources: list[bytes] = field(default_factory=list)
+    # Set while the slot holds, or expects, state from a peer.
+    staging: Staging | None = None
+
+    def become(self, state: State) -> None:
+        assert state is self.state or state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
+        self.state = state
+
+    @property
+    def tokens_to_come(self) -> int:
+        return self.answer.max_tokens - (len(self.tokens) - self.n_prompt) if self.answer else 0

@@ -1,0 +1,90 @@
+"""The one way by which state enters a slot, whether it comes from a peer or from a cache.
+
+Pages come in order, then the checkpoint, then the logits. Nothing is recorded in the job before `seal`.
+"""
+
+import numpy as np
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.pages import child_key, page_start, text_position
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.errors import EngineError
+from kvrelay_worker.scheduler.jobs import Job, Load
+from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Section, digest_of
+
+
+def check_length(engine: Engine, header: Header) -> None:
+    """Needs no data, so a receiver calls it before it sets memory aside."""
+    if header.kind == LOGITS:
+        if header.length != (expected := 4 * engine.vocabulary.size):
+            raise Fault(Reason.BAD_LOGITS, f"the logits have {header.length} bytes, not {expected}")
+    elif header.kind == PAGE:
+        if header.length != (expected := engine.page_bytes(header.n_tokens - page_start(header.n_tokens))):
+            raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, not {expected}")
+    elif header.kind != CHECKPOINT or not engine.needs_checkpoint:
+        raise Fault(Reason.BAD_FRAME, f"this model has no sections of kind {header.kind}")
+    elif header.length > (limit := engine.max_checkpoint_bytes(header.n_tokens)):
+        raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, above the limit of {limit}")
+
+
+def restore(engine: Engine, job: Job, load: Load, section: Section, *, received: bool) -> None:
+    header = section.header
+    check_length(engine, header)
+    digest = digest_of(section.data)
+    if digest != header.digest or len(section.data) != header.length:
+        raise Fault(Reason.BAD_CHECKSUM, f"{header} does not match its digest")
+    # A cached page may run on past the tokens that we share with it.
+    start, end = page_start(header.n_tokens), header.n_tokens
+    keep = min(end, load.n_tokens) if header.kind == PAGE else end
+    # Keys are chained from the fingerprint, so state of any other model or prompt fails here.
+    key = (
+        child_key(job.chain.key(start), np.frombuffer(header.tail, np.int32)) if start < keep <= load.n_tokens else b""
+    )
+    if key != header.key or not header.tail.startswith(job.chain.tail(keep).tobytes()):
+        raise Fault(Reason.BAD_FRAME, f"{header} is not part of the expected prompt")
+
+    try:
+        if header.kind == PAGE:
+            if start != load.paged_tokens:
+                raise Fault(Reason.BAD_FRAME, f"{header} does not follow token {load.paged_tokens}")
+            engine.import_page(job.slot, section.data, start, end, keep)
+            load.paged_tokens, load.last_page_key = keep, key
+        elif header.kind == CHECKPOINT and end < load.n_tokens:
+            pass  # an earlier checkpoint, which travels along for the cache
+        elif load.paged_tokens != load.n_tokens or end != load.n_tokens or load.logits:
+            raise Fault(Reason.BAD_FRAME, f"{header} is out of order")
+        elif header.kind == CHECKPOINT:
+            engine.import_checkpoint(job.slot, section.data)
+            load.checkpoint = section
+        elif not np.isfinite(section.data.view("<f4")).all():
+            raise Fault(Reason.NON_FINITE_LOGITS, "the trailing logits are not finite")
+        else:
+            load.logits = section
+    except EngineError as error:
+        raise Fault(Reason.RESTORE_FAILED, f"{header}: {error}") from None
+    if received:
+        load.received_digests.append(digest)
+        load.received_bytes += len(section.data)
+
+
+def seal(engine: Engine, job: Job, load: Load) -> wpb.StateSummary:
+    """Checks that the state is whole, records it in the job, and says what was observed."""
+    if load.paged_tokens != load.n_tokens or (engine.needs_checkpoint and not load.checkpoint):
+        raise Fault(Reason.TRUNCATED, f"the state ends early, with {load.paged_tokens} of {load.n_tokens} tokens paged")
+    if not load.logits and (load.n_tokens == len(job.tokens) or load.received_digests):
+        raise Fault(Reason.BAD_LOGITS, "the trailing logits are missing")
+    next_pos = engine.next_pos(job.slot)
+    if next_pos != text_position(load.n_tokens):
+        raise Fault(Reason.RESTORE_FAILED, f"the engine reads next position {next_pos} after {load.n_tokens} tokens")
+    if not engine.holds_cells(job.slot, load.n_tokens):
+        raise Fault(Reason.RESTORE_FAILED, f"the engine does not hold a cell for each of {load.n_tokens} tokens")
+    job.n_tokens, job.next_pos = load.paged_tokens, next_pos
+    return wpb.StateSummary(
+        fingerprint=engine.fingerprint_digest,
+        n_tokens=job.n_tokens,
+        next_pos=next_pos,
+        last_page_key=load.last_page_key,
+        digests=load.received_digests,
+        state_bytes=load.received_bytes,
+    )

@@ -1,0 +1,255 @@
+"""Moves jobs through their slots. Everything here runs on the engine thread, and nothing here waits."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.pages import START, Position
+from kvrelay_worker.engine.context import Logits, Run
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.sampler import top_logprobs
+from kvrelay_worker.errors import EngineError
+from kvrelay_worker.scheduler import batching, restore
+from kvrelay_worker.scheduler.archive import Archive
+from kvrelay_worker.scheduler.jobs import Advanced, Event, Job, Load, Sampled, State
+from kvrelay_worker.scheduler.slots import Slots
+from kvrelay_worker.scheduler.watchdog import Watchdog
+from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.sections import Section
+
+log = logging.getLogger(__name__)
+
+_RESET_TRIES = 3
+
+
+class Scheduler:
+    def __init__(
+        self,
+        engine: Engine,
+        cache: Cache,
+        archive: Archive,
+        watchdog: Watchdog,
+        publish: Callable[[list[tuple[Job, Event]], bool], None],
+    ) -> None:
+        """`publish` takes events, and whether a slot was freed, to the event loop."""
+        self.engine, self.watchdog = engine, watchdog
+        self.slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
+        self.resets = self.evaluated_tokens = 0
+        self._cache, self._archive, self._publish = cache, archive, publish
+        self._events: list[tuple[Job, Event]] = []
+        self._freed = False
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to do."""
+        chosen = batching.choose(self.slots.jobs, self.engine.batch_tokens, exact=self.engine.exact)
+        if not chosen:
+            return False
+        results = self._evaluate(chosen)
+        for job, end, row in results:
+            self._record(job, end, row)
+        self.flush()  # tokens leave before the slower work of archiving
+        for job, _, row in results:
+            self._settle(job, row)
+        while victim := self.slots.to_preempt():
+            self.end(victim, Fault(Reason.PREEMPTED, "the pool of cells is full"))
+        self.flush()
+        return True
+
+    def flush(self) -> None:
+        if self._events or self._freed:
+            self._publish(self._events, self._freed)
+            self._events, self._freed = [], False
+
+    def _evaluate(self, chosen: list[tuple[Job, int]]) -> list[tuple[Job, int, Logits | None]]:
+        """The results of the jobs that are still sound afterwards."""
+        runs = [
+            Run(job.slot, job.tokens[job.n_tokens : end], job.next_pos, end in (job.n_prompt, len(job.tokens)))
+            for job, end in chosen
+        ]
+        size = sum(len(run.tokens) for run in runs), sum(end for _, end in chosen)
+        started_s = time.monotonic()
+        self.watchdog.begin(started_s, *size)
+        try:
+            rows = self.engine.evaluate(runs)
+        except EngineError as error:
+            for job, _ in chosen:
+                self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+            return []
+        self.watchdog.measured(*size, time.monotonic() - started_s)
+        results = [(job, end, row) for (job, end), row in zip(chosen, rows, strict=True)]
+        if broken := [job for job, _, row in results if row is not None and not np.isfinite(row).all()]:
+            for job in broken:
+                self.fail(job, Fault(Reason.NON_FINITE_LOGITS, "the model gave non-finite logits"))
+            self._scrub(broken)
+        return [result for result in results if result[0].state in (State.PREFILLING, State.DECODING)]
+
+    def _record(self, job: Job, end: int, row: Logits | None) -> None:
+        count = end - job.n_tokens
+        job.n_tokens, job.next_pos = end, Position(job.next_pos + count)
+        if job.state is State.DECODING:
+            assert row is not None
+            self._sample(job, row)
+        elif end > job.n_prompt:
+            job.progress.replayed_tokens += count
+        else:
+            job.progress.evaluated_tokens += count
+            self.evaluated_tokens += count
+
+    def _settle(self, job: Job, row: Logits | None) -> None:
+        if job.state is State.PREFILLING:
+            try:
+                sections = self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
+            except EngineError as error:
+                self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+                return
+            self._proceed(job, row, sections)
+        self._end_if_answered(job)
+
+    def _proceed(self, job: Job, row: Logits | None, sections: list[Section]) -> None:
+        """Goes on from known tokens, however they came to be in the slot."""
+        progress = wpb.PrefillProgress()
+        progress.CopyFrom(job.progress)
+        self._events.append((job, Advanced(job.n_tokens, progress, sections)))
+        if job.n_tokens < len(job.tokens):
+            job.become(State.PREFILLING)
+        elif job.answer is None:
+            job.become(State.WAITING)
+        else:
+            assert row is not None
+            job.become(State.DECODING)
+            self._sample(job, row)
+
+    def _sample(self, job: Job, row: Logits) -> None:
+        assert job.answer is not None
+        try:
+            token = job.answer.sampler.sample(row)
+        except InvalidRequestError as error:
+            self.end(job, Fault(Reason.GRAMMAR_FAILED, error.message))
+            return
+        job.tokens.append(token)
+        wanted = job.answer.logprobs
+        self._events.append((job, Sampled(token, [] if wanted is None else top_logprobs(row, token, wanted))))
+
+    def _end_if_answered(self, job: Job) -> None:
+        if job.state is State.DECODING and (not job.tokens_to_come or job.tokens[-1] in self.engine.vocabulary.ends):
+            self.flush()
+            self.end(job)
+
+    def begin_load(self, job: Job, n_tokens: int) -> None:
+        """Empties the slot for the state of the first `n_tokens`. With none, the job will start cold."""
+        if job.state is State.FREE:
+            return
+        if job.state is not State.LEASED:
+            self._clear(job)
+            job.become(State.LEASED)
+        job.fault, job.load, job.sources = None, Load(n_tokens), []
+        job.become(State.RESTORING)
+
+    @contextmanager
+    def _loading(self, job: Job) -> Iterator[Load]:
+        if job.state is not State.RESTORING or job.load is None:
+            raise job.fault or Fault(Reason.STALE_LEASE, "the lease has ended")
+        started_s = time.monotonic()
+        try:
+            yield job.load
+        except Fault as fault:
+            self.poison(job, fault)
+            if fault.reason is Reason.NON_FINITE_LOGITS:
+                self._scrub([job])
+            raise
+        finally:
+            job.progress.restore_s += time.monotonic() - started_s
+
+    def restore(self, job: Job, section: Section, *, received: bool) -> None:
+        with self._loading(job) as load:
+            restore.restore(self.engine, job, load, section, received=received)
+        if not received:
+            job.sources.append(section.header.key)
+        self._cache.put(section, job.staging if received else None)
+
+    def finish_load(self, job: Job, *, received: bool, proceed: bool = True) -> None:
+        with self._loading(job) as load:
+            summary = restore.seal(self.engine, job, load) if load.n_tokens else None
+        job.load, job.archived_tokens, job.stops = None, job.n_tokens, self._archive.stops(job)
+        if received:
+            self._events.append((job, wpb.Receipt(lease=job.lease, state=summary, restore_s=job.progress.restore_s)))
+        else:
+            job.progress.cached_tokens = min(job.n_tokens, job.n_prompt)
+        if proceed:
+            self._proceed(job, load.row, [section for section in (load.checkpoint, load.logits) if section])
+            self._end_if_answered(job)
+        else:
+            job.become(State.WAITING)
+
+    def export_page(self, job: Job, end: int) -> Section:
+        if job.state not in (State.PREFILLING, State.WAITING):
+            raise job.fault or Fault(Reason.STALE_LEASE, "the prefill has ended")
+        try:
+            return self._archive.page(job, end)
+        except EngineError as error:
+            raise Fault(Reason.ENGINE_FAILED, str(error)) from None
+
+    def poison(self, job: Job, fault: Fault) -> None:
+        """The slot computes nothing more until it is reset."""
+        if job.state not in (State.FREE, State.POISONED):
+            log.warning("request %s: slot %d is poisoned: %s", job.work.request_id, job.slot, fault)
+            job.become(State.POISONED)
+            job.fault, job.load = fault, None
+
+    def fail(self, job: Job, fault: Fault) -> None:
+        self.poison(job, fault)
+        self._events.append((job, fault))
+
+    def reset(self, job: Job) -> bool:
+        held = job.state is not State.FREE
+        self.poison(job, Fault(Reason.STALE_LEASE, "the coordinator asked for a reset"))
+        self.end(job, job.fault)
+        return held
+
+    def end(self, job: Job, fault: Fault | None = None, *, archive: bool = True) -> None:
+        """Frees the slot, and tells the job's call about `fault`."""
+        if job.state is State.FREE:
+            return
+        if archive and job.state in (State.PREFILLING, State.DECODING):
+            try:
+                self._archive.answered(job)
+            except EngineError as error:
+                log.warning("request %s: its answer is not cached: %s", job.work.request_id, error)
+        self._clear(job)
+        self.slots.free(job)
+        job.load, job.answer, job.fault, self._freed = None, None, job.fault or fault, True
+        if fault:
+            self._events.append((job, fault))
+
+    def _clear(self, job: Job) -> None:
+        self.resets += job.state is State.POISONED
+        job.n_tokens, job.next_pos = 0, START
+        if not any(self.engine.clear(job.slot) for _ in range(_RESET_TRIES)):
+            log.error("slot %d does not come clean: rebuilding its context", job.slot)
+            self.engine.rebuild(job.slot)
+            self._evict_neighbours(job)
+
+    def _scrub(self, broken: list[Job]) -> None:
+        """A NaN left in a free cell can spoil any later sequence, so whole contexts are zeroed."""
+        for job in broken:
+            self._cache.evict([*job.sources, *job.chain.page_keys(job.n_prompt)])
+        for job in {self.engine.context_slots(job.slot): job for job in broken}.values():
+            try:
+                self.engine.scrub(job.slot)
+            except EngineError as error:
+                log.error("rebuilding the context: %s", error)
+                self.engine.rebuild(job.slot)
+            self._evict_neighbours(job)
+
+    def _evict_neighbours(self, culprit: Job) -> None:
+        """Their cells are gone."""
+        shared = self.engine.context_slots(culprit.slot)
+        for job in self.slots.jobs:
+            if job is not culprit and job.slot in shared and job.state not in (State.LEASED, State.POISONED):
+                self.end(job, Fault(Reason.NEIGHBOUR_RESET, "another request spoiled the context"), archive=False)

@@ -1,0 +1,206 @@
+"""The worker's gRPC service: it checks who may do what, and leaves the work to the calls."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import grpc
+
+from kvrelay.errors import UnavailableError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.limits import HEARTBEAT_S
+from kvrelay_common.network import typed_errors
+from kvrelay_common.pages import short_key
+from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
+from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.runtime import Runtime
+from kvrelay_worker.scheduler.jobs import Event, Job, Sampled
+from kvrelay_worker.transfer.frames import Encoder
+from kvrelay_worker.transfer.links import Links
+from kvrelay_worker.transfer.receiver import Inbox
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# Changes that come faster than this share a report.
+_REPORT_GAP_S = 0.005
+
+
+class WorkerService:
+    def __init__(self, config: WorkerConfig, worker_id: str, new_encoder: Callable[[bytes, bytes], Encoder]) -> None:
+        self._config, self._id, self._new_encoder = config, worker_id, new_encoder
+        self.runtime: Runtime | None = None
+        self.links = Links()
+        self._draining = False
+        self._inboxes: dict[bytes, Inbox] = {}
+        self._watchers: set[asyncio.Event] = set()
+        self.open_calls = 0
+
+    def changed(self) -> None:
+        for watcher in self._watchers:
+            watcher.set()
+
+    def dispatch(self, events: list[tuple[Job, Event]], freed: bool) -> None:
+        for job, event in events:
+            job.deliver(event)
+        if freed:
+            self.changed()
+
+    def drain(self) -> None:
+        """Refuses new work, and hands what is running back to its coordinator."""
+        self._draining = True
+        self.changed()
+        for job in self.runtime.scheduler.slots.jobs if self.runtime else ():
+            job.deliver(Fault(Reason.DRAINING, "the worker is shutting down"))
+
+    async def idle(self) -> None:
+        with self._changes() as changed:
+            while self.open_calls:
+                await changed.wait()
+                changed.clear()
+
+    @contextmanager
+    def _changes(self) -> Iterator[asyncio.Event]:
+        changed = asyncio.Event()
+        self._watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            self._watchers.remove(changed)
+
+    def _loaded(self, weights: str | None = None) -> Runtime:
+        if self.runtime is None:
+            raise UnavailableError("the worker is still loading its model")
+        if weights not in (None, self.runtime.engine.fingerprint["weights"]):
+            raise UnavailableError("the worker now has other weights")
+        return self.runtime
+
+    def _grant(self, job: Job) -> None:
+        if self._draining:
+            raise Fault(Reason.BUSY, "the worker is shutting down")
+        self._loaded().scheduler.slots.grant(job)
+        self.changed()
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self.open_calls += 1
+        try:
+            yield
+        finally:
+            self.open_calls -= 1
+            self.changed()
+
+    def _report(self, coordinator_id: str) -> wpb.WatchResponse:
+        config = self._config
+        status = pb.WorkerStatus(
+            id=self._id, address=config.advertise or "", role=config.role, source=config.model, state="loading"
+        )
+        if self.runtime is None:
+            return wpb.WatchResponse(status=status)
+        engine, scheduler = self.runtime.engine, self.runtime.scheduler
+        stuck = scheduler.watchdog.is_stuck(time.monotonic())
+        status.state = "stuck" if stuck else "draining" if self._draining else "ready"
+        status.model, status.backend = self.runtime.model_name, ",".join(engine.weights.gpus) or "CPU"
+        status.fingerprint.update(engine.fingerprint)
+        status.slots, status.slots_busy = engine.slots, len(scheduler.slots.jobs)
+        status.cells, status.cells_used = engine.pool_tokens, scheduler.slots.cells_used
+        status.resets, status.evaluated_tokens = scheduler.resets, scheduler.evaluated_tokens
+        status.cache_bytes, status.open_calls = self.runtime.cache.used_bytes, self.open_calls
+        foreign = [job for job in scheduler.slots.jobs if job.work.coordinator_id != coordinator_id]
+        return wpb.WatchResponse(
+            status=status,
+            foreign_slots=len(foreign),
+            foreign_cells=sum(len(job.tokens) for job in foreign),
+            context_tokens=engine.slot_tokens,
+            n_vocab=engine.vocabulary.size,
+            architecture=engine.weights.architecture,
+            caches=self.runtime.cache.enabled,
+        )
+
+    async def Watch(self, request: wpb.WatchRequest, context: Context) -> AsyncIterator[wpb.WatchResponse]:
+        with self._changes() as changed, ExitStack() as stack:
+            page_changes = None
+            while True:
+                changed.clear()
+                report = self._report(request.coordinator_id)
+                if self.runtime:
+                    page_changes = page_changes or stack.enter_context(self.runtime.cache.follow())
+                    for key, held in page_changes().items():
+                        (report.pages_added if held else report.pages_removed).append(short_key(key))
+                yield report
+                await asyncio.sleep(_REPORT_GAP_S)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), HEARTBEAT_S - _REPORT_GAP_S)
+
+    @typed_errors
+    async def Prepare(self, request: wpb.PrepareRequest, context: Context) -> wpb.PrepareResponse:
+        return await asyncio.to_thread(self._loaded(request.weights).prompter.prepare, request)
+
+    @typed_errors
+    async def Spell(self, request: wpb.SpellRequest, context: Context) -> wpb.SpellResponse:
+        vocabulary = self._loaded(request.weights).engine.vocabulary
+
+        def spell() -> wpb.SpellResponse:
+            response = wpb.SpellResponse(text=vocabulary.detokenize(request.tokens))
+            for token in request.tokens:
+                add_token(response, vocabulary, Sampled(token, []))
+            return response
+
+        return await asyncio.to_thread(spell)
+
+    @typed_errors
+    async def Decode(self, commands: AsyncIterator[wpb.DecodeRequest], context: Context) -> None:
+        with self._counted():
+            commands = aiter(commands)
+            first = await anext(commands, wpb.DecodeRequest())
+            try:
+                call = DecodeCall(self._loaded(), first.open, self._inboxes)
+                await call.prepare()
+                self._grant(call.job)
+            except Fault as fault:
+                await context.write(wpb.DecodeResponse(fault=fault.to_proto()))
+            else:
+                await call.run(commands, context.write)
+
+    @typed_errors
+    async def Prefill(self, request: wpb.PrefillRequest, context: Context) -> None:
+        with self._counted():
+            encoder = self._new_encoder(request.grant.lease, request.work.fingerprint)
+            try:
+                call = PrefillCall(self._loaded(), request, self.links, self._config.zstd, encoder)
+                self._grant(call.job)
+                await call.run(context.write)
+            except Fault as fault:
+                await context.write(wpb.PrefillResponse(fault=fault.to_proto()))
+
+    @typed_errors
+    async def Transfer(self, frames: AsyncIterator[wpb.TransferRequest], context: Context) -> None:
+        with self._counted():
+            frames = aiter(frames)
+            try:
+                first = await anext(frames, None)
+                if first is None:
+                    raise Fault(Reason.TRUNCATED, "the transfer has no frames")
+                if first.fingerprint != self._loaded().engine.fingerprint_digest:
+                    raise Fault(Reason.FINGERPRINT_MISMATCH, "the state comes from another model or other settings")
+                if not (inbox := self._inboxes.pop(first.lease, None)):
+                    raise Fault(Reason.STALE_LEASE, "no slot waits for this lease")
+                await inbox.receive(first, frames, context.write)
+            except Fault as fault:
+                await context.write(wpb.TransferResponse(fault=fault.to_proto()))
+            else:
+                await context.write(wpb.TransferResponse(restored=wpb.Restored()))
+
+    @typed_errors
+    async def ResetSlot(self, request: wpb.ResetSlotRequest, context: Context) -> wpb.ResetSlotResponse:
+        runtime = self._loaded()
+        job = runtime.scheduler.slots.find(request.lease)
+        return wpb.ResetSlotResponse(was_held=bool(job and await runtime.thread.call(runtime.scheduler.reset, job)))
+
+    @typed_errors
+    async def Evict(self, request: wpb.EvictRequest, context: Context) -> wpb.EvictResponse:
+        self._loaded().cache.evict(request.keys)
+        return wpb.EvictResponse()

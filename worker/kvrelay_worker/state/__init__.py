@@ -1,0 +1,1 @@
+"""State outside the engine: sections, and the caches that hold them."""

@@ -1,0 +1,62 @@
+"""A section is the unit of state everywhere: on the wire, in a cache, and on its way into the engine."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import xxhash
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.pages import Chain, Position, page_start, text_position
+from kvrelay_worker.engine.context import Blob
+
+Kind: TypeAlias = wpb.SectionKind.ValueType
+PAGE, CHECKPOINT, LOGITS = wpb.SECTION_KIND_PAGE, wpb.SECTION_KIND_CHECKPOINT, wpb.SECTION_KIND_LOGITS
+
+
+def digest_of(data: Blob) -> bytes:
+    return xxhash.xxh3_128_digest(data.data)
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    kind: Kind
+    key: bytes
+    n_tokens: int
+    next_pos: Position
+    length: int
+    digest: bytes
+    # The key of the whole pages before this section's page, and that page's tokens as int32. Neither is sent: the
+    # receiver takes them from the prompt that it expects.
+    parent: bytes
+    tail: bytes
+
+    @classmethod
+    def from_proto(cls, header: wpb.SectionHeader, chain: Chain) -> "Header":
+        end = header.n_tokens
+        parent, tail = chain.key(page_start(end)), chain.tail(end).tobytes()
+        return cls(header.kind, header.key, end, Position(header.next_pos), header.length, header.digest, parent, tail)
+
+    def to_proto(self) -> wpb.SectionHeader:
+        return wpb.SectionHeader(
+            kind=self.kind,
+            key=self.key,
+            n_tokens=self.n_tokens,
+            next_pos=self.next_pos,
+            length=self.length,
+            digest=self.digest,
+        )
+
+    def __str__(self) -> str:
+        return f"the {wpb.SectionKind.Name(self.kind).rpartition('_')[2].lower()} at token {self.n_tokens}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Section:
+    header: Header
+    data: Blob
+
+    @classmethod
+    def of(cls, kind: Kind, chain: Chain, n_tokens: int, data: Blob) -> "Section":
+        parent, tail = chain.key(page_start(n_tokens)), chain.tail(n_tokens).tobytes()
+        key, next_pos = chain.key(n_tokens), text_position(n_tokens)
+        return cls(Header(kind, key, n_tokens, next_pos, len(data), digest_of(data), parent, tail), data)

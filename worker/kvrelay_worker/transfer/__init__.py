@@ -1,0 +1,1 @@
+"""State on the wire between workers."""

@@ -1,0 +1,72 @@
+"""Connections to other workers, and what has been measured of each."""
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Literal
+
+from kvrelay_common.network import open_channel
+
+Compression = Literal["auto", "on", "off"]
+
+_MAX_IDLE_LINKS = 64
+# Packing and unpacking together, on one core of an ordinary CPU.
+_CODEC_BYTES_PER_S = 500e6
+# Smaller sections measure the round trip, not the link.
+_MIN_SAMPLE_BYTES = 32 << 10
+_SMOOTHING = 0.3
+
+
+class LinkMeter:
+    def __init__(self) -> None:
+        self.bytes_per_s: float | None = None
+        self._saving = 0.15  # of f16 state, until this model's has been measured
+
+    def record(self, raw_bytes: int, wire_bytes: int, seconds: float, *, compressed: bool) -> None:
+        if raw_bytes < _MIN_SAMPLE_BYTES or seconds <= 0:
+            return
+        speed = wire_bytes / seconds
+        self.bytes_per_s = self.bytes_per_s + _SMOOTHING * (speed - self.bytes_per_s) if self.bytes_per_s else speed
+        if compressed:
+            self._saving += _SMOOTHING * (1 - wire_bytes / raw_bytes - self._saving)
+
+    def should_compress(self, mode: Compression) -> bool:
+        """With `auto`: when the link would spend longer on the bytes saved than the codec spends on all of them."""
+        if mode != "auto":
+            return mode == "on"
+        return self.bytes_per_s is not None and self._saving / self.bytes_per_s > 1 / _CODEC_BYTES_PER_S
+
+
+class Link:
+    def __init__(self, address: str) -> None:
+        self.channel = open_channel(address)
+        self.meter = LinkMeter()
+        self.users = 0
+        # A channel that failed to connect refuses calls for a while, even if the peer is back.
+        self.broken = False
+
+
+class Links:
+    def __init__(self) -> None:
+        self._links: OrderedDict[str, Link] = OrderedDict()
+
+    @asynccontextmanager
+    async def use(self, address: str) -> AsyncIterator[Link]:
+        link = self._links.pop(address, None) or Link(address)
+        self._links[address] = link
+        link.users += 1
+        try:
+            yield link
+        finally:
+            link.users -= 1
+            if link.broken and self._links.get(address) is link:
+                del self._links[address]
+            if link.broken and not link.users:
+                await link.channel.close()
+            idle = [address for address, other in self._links.items() if not other.users]
+            if len(idle) > _MAX_IDLE_LINKS:
+                await self._links.pop(idle[0]).channel.close()
+
+    async def close(self) -> None:
+        while self._links:
+            await self._links.popitem()[1].channel.close()
