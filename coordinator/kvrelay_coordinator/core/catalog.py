@@ -1,0 +1,93 @@
+"""The models that the fleet serves, and which of them a request means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.errors import InvalidRequestError, ModelNotFoundError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.core.workers import WorkerView
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The weights that serve every attempt of a request."""
+
+    model: str
+    weights: str
+    context_tokens: int
+    n_vocab: int
+
+    def covers(self, worker: WorkerView) -> bool:
+        return worker.weights == self.weights and worker.model == self.model
+
+
+def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
+    return [worker for worker in workers if worker.role != "prefill"] or workers
+
+
+def _context_tokens(workers: Sequence[WorkerView]) -> int:
+    return max(worker.report.context_tokens for worker in _decoders_first(workers))
+
+
+def list_models(workers: Sequence[WorkerView]) -> list[pb.Model]:
+    models = []
+    for name in sorted({worker.model for worker in workers if worker.model}):
+        serving = [worker for worker in workers if worker.model == name]
+        report = _decoders_first(serving)[0].report
+        models.append(
+            pb.Model(
+                name=name,
+                context_tokens=_context_tokens(serving),
+                n_vocab=report.n_vocab,
+                architecture=report.architecture,
+                workers=sum(worker.ready for worker in serving),
+            )
+        )
+    return models
+
+
+def _model_meant(name: str, workers: Sequence[WorkerView]) -> str | None:
+    known = [worker for worker in workers if worker.model]
+    if any(worker.model == name for worker in known):
+        return name
+    sources = {worker.report.status.source for worker in known}
+    loading = [worker for worker in workers if worker.state == "loading"]
+    if not known or any(worker.report.status.source not in sources for worker in loading):
+        return None  # it may be the one that is on its way
+    if len(names := sorted({worker.model for worker in _decoders_first(known)})) == 1:
+        return names[0]
+    if name:
+        raise ModelNotFoundError(
+            f"there is no model {name[:200]!r}: this cluster serves {', '.join(names)}", field="model"
+        )
+    raise InvalidRequestError(f"name a model: this cluster serves {', '.join(names)}", field="model")
+
+
+def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
+    """None means that no worker is ready for it now. `weights` is empty, unless a stream is being resumed."""
+    model = name if weights else _model_meant(name, workers)
+    ready = [worker for worker in workers if worker.ready and worker.model == model and weights in ("", worker.weights)]
+    if not ready:
+        return None
+    chosen = min(_decoders_first(ready), key=lambda worker: worker.slots_taken / worker.report.status.slots)
+    same = [worker for worker in workers if (worker.model, worker.weights) == (chosen.model, chosen.weights)]
+    return Pin(chosen.model, chosen.weights, _context_tokens(same), chosen.report.n_vocab)
+
+
+def mismatches(workers: Sequence[WorkerView]) -> list[pb.Mismatch]:
+    """Pairs that look meant for each other: they name one model, or the prefill worker has no partner at all."""
+    known = [worker for worker in workers if worker.model]
+    decoders = [worker for worker in known if worker.role != "prefill"]
+    found = []
+    for sender in (worker for worker in known if worker.role != "decode"):
+        alone = all(receiver.fingerprint != sender.fingerprint for receiver in decoders)
+        for receiver in decoders:
+            if receiver.fingerprint != sender.fingerprint and (alone or receiver.model == sender.model):
+                ours, theirs = sender.report.status.fingerprint, receiver.report.status.fingerprint
+                differences = [
+                    f"{part}: {ours.get(part, '')[:40]} vs {theirs.get(part, '')[:40]}"
+                    for part in sorted({*ours, *theirs})
+                    if ours.get(part) != theirs.get(part)
+                ]
+                found.append(pb.Mismatch(prefill_worker=sender.id, decode_worker=receiver.id, differences=differences))
+    return found

@@ -1,0 +1,70 @@
+"""What the next attempt does differently, and when there is none. Every cause of failure comes through here."""
+
+from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError
+from kvrelay_common.faults import Reason
+from kvrelay_coordinator.core.attempt import Abort, Phase, Side
+from kvrelay_coordinator.core.planner import Need, Plan
+from kvrelay_coordinator.core.workers import Backoff
+
+_BLAMELESS = {Reason.BUSY, Reason.PREEMPTED, Reason.DRAINING, Reason.NEIGHBOUR_RESET, Reason.SLOW_READER}
+# The request itself could be the cause of these, and each costs other requests too.
+_HARMFUL = {Reason.DECODE_LOST, Reason.PREFILL_LOST, Reason.ENGINE_FAILED, Reason.NON_FINITE_LOGITS}
+_HANDOFF_TRIES = 3
+_TOTAL_FAILURES_FACTOR = 4
+# A refusal means that our picture of the worker was stale. Its next report will be better.
+_REFUSAL_PAUSE_S = 0.05
+
+
+class Recovery:
+    def __init__(self, need: Need, max_failures: int) -> None:
+        self._need, self._max_failures = need, max_failures
+        self._failed_handoffs = self._failures = self._failures_in_a_row = 0
+        self._accepted_at_failure = need.accepted_tokens
+
+    def after(self, abort: Abort, plan: Plan, now_s: float) -> bool:
+        """Updates the need and the workers' standing. Returns whether the prompt's cached pages must be evicted.
+
+        Raises the request's final error when it is to stop.
+        """
+        need, reason = self._need, abort.fault.reason
+        worker = plan.prefill if abort.side is Side.PREFILL and plan.prefill else plan.decode
+        if reason is Reason.GRAMMAR_FAILED:
+            raise InvalidRequestError(abort.fault.detail, field="response_format")
+        if abort.phase is Phase.LEASING:
+            worker.full_until_s = now_s + _REFUSAL_PAUSE_S
+        if reason in _BLAMELESS:
+            return False
+        if reason in _HARMFUL or abort.phase is not Phase.HANDING_OFF:
+            worker.backoff.failed(now_s)
+            (need.avoid_decode if worker is plan.decode else need.avoid_prefill).add(worker.address)
+            self._count(abort)
+        elif plan.prefill:
+            plan.prefill.link_backoffs.setdefault(plan.decode.address, Backoff()).failed(now_s)
+            self._failed_handoffs += 1
+            need.resend_from = plan.prefill.address
+            if self._failed_handoffs > 1:
+                need.avoid_prefill.add(plan.prefill.address)
+                need.avoid_decode.add(plan.decode.address)
+            need.local_only = self._failed_handoffs >= _HANDOFF_TRIES
+        need.cold |= reason is Reason.NON_FINITE_LOGITS
+        # A resend that fails as well may be resending a damaged page.
+        return reason is Reason.NON_FINITE_LOGITS or (reason is Reason.BAD_CHECKSUM and self._failed_handoffs > 1)
+
+    def _count(self, abort: Abort) -> None:
+        self._failures += 1
+        if self._need.accepted_tokens > self._accepted_at_failure:
+            self._accepted_at_failure, self._failures_in_a_row = self._need.accepted_tokens, 0
+        # Without a lease, the worker was gone before it saw this request.
+        self._failures_in_a_row += abort.phase is not Phase.LEASING
+        if (
+            self._failures_in_a_row >= self._max_failures
+            or self._failures >= self._max_failures * _TOTAL_FAILURES_FACTOR
+        ):
+            raise AttemptsExhaustedError(f"stopped after {self._failures} failed attempts; the last: {abort.fault}")
+
+    @staticmethod
+    def succeeded(plan: Plan, *, handed_off: bool) -> None:
+        plan.decode.backoff.succeeded()
+        if plan.prefill and handed_off:
+            plan.prefill.backoff.succeeded()
+            plan.prefill.link_backoffs.pop(plan.decode.address, None)

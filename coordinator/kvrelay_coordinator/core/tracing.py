@@ -1,0 +1,101 @@
+"""Builds a choice's trace from what its workers report."""
+
+from blake3 import blake3
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault
+from kvrelay_coordinator.core.attempt import Side
+from kvrelay_coordinator.core.planner import Plan
+
+_MAX_FALLBACKS = 64
+
+
+class Tracer:
+    def __init__(self, n_prompt: int, started_s: float, now_s: float) -> None:
+        self.trace = pb.Trace(prompt_tokens=n_prompt, tokenize_ms=(now_s - started_s) * 1000)
+        self._started_s, self._lap_s = started_s, now_s
+        self._first_token_s: float | None = None
+        self._cached_known = self._prefilling = False
+        self._progress: dict[Side, wpb.PrefillProgress] = {}
+        self._sent = wpb.Sent()
+
+    def _lap_ms(self, now_s: float) -> float:
+        lap_s, self._lap_s = now_s - self._lap_s, now_s
+        return lap_s * 1000
+
+    def granted(self, plan: Plan, now_s: float) -> None:
+        trace = self.trace
+        trace.attempts += 1
+        trace.queue_ms += self._lap_ms(now_s)
+        trace.decode_worker, trace.route_reason = plan.decode.id, plan.reason
+        trace.route, trace.prefill_worker = ("remote", plan.prefill.id) if plan.prefill else ("local", plan.decode.id)
+        trace.ClearField("receipt")
+        self._progress = {side: wpb.PrefillProgress() for side in Side}
+        self._sent, self._prefilling = wpb.Sent(), True
+
+    def went_local(self) -> None:
+        trace = self.trace
+        trace.route, trace.route_reason, trace.prefill_worker = "local", "no_prefill_worker", trace.decode_worker
+
+    def fallback(self, fault: Fault, worker: str) -> None:
+        trace = self.trace
+        trace.fallback_reason = trace.fallback_reason or fault.reason
+        if len(trace.fallbacks) < _MAX_FALLBACKS:
+            trace.fallbacks.add(reason=fault.reason, worker=worker, detail=fault.detail)
+
+    def progress(self, side: Side, now: wpb.PrefillProgress, now_s: float) -> int | None:
+        """Returns how much of the prompt is done, if this is the side that evaluates it."""
+        trace, before = self.trace, self._progress[side]
+        self._progress[side] = now
+        if side is Side.PREFILL:
+            trace.prefill_evaluated += now.evaluated_tokens - before.evaluated_tokens
+        else:
+            trace.decode_evaluated += now.evaluated_tokens - before.evaluated_tokens
+            trace.replayed += now.replayed_tokens - before.replayed_tokens
+            trace.restore_ms += (now.restore_s - before.restore_s) * 1000
+            if trace.route == "remote":
+                return None
+        if not self._cached_known:
+            trace.cached_tokens, self._cached_known = now.cached_tokens, True
+        done_tokens = now.cached_tokens + now.evaluated_tokens
+        if done_tokens == trace.prompt_tokens:
+            self._end_prefill(now_s)
+        return done_tokens
+
+    def _end_prefill(self, now_s: float) -> None:
+        if self._prefilling:
+            self.trace.prefill_ms += self._lap_ms(now_s)
+            self._prefilling = False
+
+    def sent(self, now: wpb.Sent) -> None:
+        self.trace.state_bytes += now.state_bytes - self._sent.state_bytes
+        self.trace.wire_bytes += now.wire_bytes - self._sent.wire_bytes
+        self._sent = now
+
+    def verified(self, receipt: wpb.Receipt, now_s: float) -> None:
+        state = receipt.state
+        self.trace.transfer_ms += self._lap_ms(now_s)
+        self.trace.receipt.CopyFrom(
+            pb.VerifiedReceipt(
+                n_tokens=state.n_tokens,
+                next_pos=state.next_pos,
+                sections=len(state.digests),
+                last_page_key=state.last_page_key.hex(),
+                digest=blake3(b"".join(state.digests)).hexdigest(16),
+            )
+        )
+
+    def first_token(self, now_s: float) -> None:
+        if self._first_token_s is None:
+            self._first_token_s = now_s
+            self.trace.first_token_ms = (now_s - self._started_s) * 1000
+
+    def interrupted(self, now_s: float) -> None:
+        self._end_prefill(now_s)
+        self._lap_s = now_s
+
+    def finished(self, now_s: float) -> pb.Trace:
+        self.trace.decode_ms = (now_s - (self._first_token_s or now_s)) * 1000
+        self.trace.total_ms = (now_s - self._started_s) * 1000
+        return self.trace

@@ -1,0 +1,37 @@
+"""The public gRPC service."""
+
+from typing import Any
+
+import grpc
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.network import typed_errors
+from kvrelay_coordinator.relay import Relay
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class InferenceService:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    @typed_errors
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with self._relay.generate(request) as generation:
+            await context.write(pb.GenerateResponse(started=generation.started))
+            async for event in generation:
+                await context.write(event)
+
+    @typed_errors
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        return await self._relay.tokenize(request)
+
+    @typed_errors
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        return await self._relay.detokenize(request)
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=self._relay.models())
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+        return self._relay.status()
