@@ -1,4 +1,4 @@
-"""Every error that kvrelay reports, with its gRPC and HTTP status. Servers raise these, and the SDK raises them again."""
+"""Every error of kvrelay, with its gRPC and HTTP status. Servers raise these, and the SDK raises them again."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -119,13 +119,23 @@ def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tupl
     return error.grpc_status, message, ((_DETAIL_KEY, detail.SerializeToString()),)
 
 
+def _detail(error: grpc.RpcError) -> pb.Error | None:
+    metadata: Iterable[Any] = error.trailing_metadata() or ()
+    return next((pb.Error.FromString(value) for key, value in metadata if key == _DETAIL_KEY), None)
+
+
+def is_transport_error(error: grpc.RpcError) -> bool:
+    """Whether the connection failed, as opposed to a server refusing the call."""
+    # A server that is stopping cancels its calls, and a proxy may reset a stream.
+    reset = error.code() is grpc.StatusCode.INTERNAL and "RST_STREAM" in (error.details() or "")
+    broken = reset or error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+    return broken and _detail(error) is None
+
+
 def from_rpc_error(error: grpc.RpcError) -> KvrelayError:
     """The typed error for a failed call, whether a kvrelay server or gRPC itself ended it."""
-    metadata: Iterable[Any] = error.trailing_metadata() or ()
-    for key, value in metadata:
-        if key == _DETAIL_KEY:
-            detail = pb.Error.FromString(value)
-            return _BY_CODE.get(detail.code, KvrelayError)(detail.message, field=detail.field)
+    if detail := _detail(error):
+        return _BY_CODE.get(detail.code, KvrelayError)(detail.message, field=detail.field)
     details = error.details() or error.code().name
     # gRPC reports an oversized message with the status that also means a full queue.
     if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:

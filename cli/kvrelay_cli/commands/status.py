@@ -1,0 +1,41 @@
+"""kvrelay status"""
+
+import dataclasses
+import json
+
+import click
+
+from kvrelay import Client, WorkerStatus
+from kvrelay_cli import display, options
+
+_TIMEOUT_S = 10.0
+
+
+def _row(worker: WorkerStatus) -> list[object]:
+    known = [worker.id, worker.address, worker.role or "-", worker.state]
+    if not worker.model:
+        return [*known, *"------"]
+    slots, cells = f"{worker.slots_busy}/{worker.slots}", f"{worker.cells_used}/{worker.cells}"
+    return [*known, worker.model, worker.backend, slots, cells, display.size(worker.cache_bytes), worker.resets]
+
+
+@click.command("status")
+@options.coordinators
+@options.as_json
+def command(grpc: tuple[str, ...], as_json: bool) -> None:
+    """Show the workers of a running cluster."""
+    with Client(grpc) as client:
+        status = client.status(timeout=_TIMEOUT_S)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(status)))
+        return
+    heading = ["WORKER", "ADDRESS", "ROLE", "STATE", "MODEL", "BACKEND", "SLOTS", "TOKENS", "CACHE", "RESETS"]
+    lines = [display.table([heading, *map(_row, status.workers)]), ""]
+    lines.append(
+        f"{status.running} running, {status.queued} queued; {status.requests} requests, {status.handoffs} handoffs"
+    )
+    if status.fallbacks:
+        lines.append("fallbacks: " + ", ".join(f"{reason} {n}" for reason, n in sorted(status.fallbacks.items())))
+    for pair in status.mismatches:
+        lines.append(f"{pair.prefill_worker} cannot hand off to {pair.decode_worker}: {'; '.join(pair.differences)}")
+    click.echo(display.printable("\n".join(lines)))

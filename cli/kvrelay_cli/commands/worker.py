@@ -1,0 +1,31 @@
+"""kvrelay worker"""
+
+from typing import Any
+
+import click
+
+from kvrelay_cli import options
+from kvrelay_cli.cores import usable_cores
+from kvrelay_common.process import run_server, start_logging
+from kvrelay_worker.config import WorkerConfig
+
+
+@click.command("worker")
+@options.required_model
+@options.flag("--role", "What the worker is for.", type=click.Choice(["prefill", "decode", "both"]), default="both")
+@options.flag("--listen", "Where to serve.", type=options.ADDRESS, default=WorkerConfig.listen)
+@options.flag(
+    "--advertise",
+    "Where other workers send state to. By default, the address that the coordinator uses.",
+    type=options.ADDRESS,
+)
+@options.flag("--id", "The worker's name in traces and status. By default, its host name and port.")
+@options.engine
+@options.server
+def command(log_level: str, supervised: bool, **values: Any) -> None:
+    """Run one worker, with one model."""
+    from kvrelay_worker.server import serve
+
+    config = WorkerConfig(**{"threads": usable_cores(), **options.given(values)})
+    start_logging(log_level, config.id or config.role)
+    run_server(lambda stop, announce: serve(config, stop, announce), supervised=supervised)

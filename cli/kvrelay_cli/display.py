@@ -1,0 +1,88 @@
+"""Text for people at a terminal."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from kvrelay import Progress, Stream, Trace
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
+def printable(text: str) -> str:
+    """A model or a peer must not be able to steer the terminal."""
+    return "".join(
+        "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text.replace("\r", "")
+    )
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+class ProgressBar:
+    """Shows a request's progress on a terminal's standard error, until its first token."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
+        self._closed = not sys.stderr.isatty()
+
+    def __call__(self, progress: Progress) -> None:
+        if self._closed:
+            return
+        if self._bar is None:
+            self._bar = tqdm(total=progress.total_tokens, unit=" tokens", leave=False)
+        self._bar.set_description(progress.phase, refresh=False)
+        self._bar.n = progress.done_tokens
+        self._bar.refresh()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def show_answer(stream: Stream, bar: ProgressBar) -> None:
+    """Prints the text as it comes. Reasoning goes to standard error, so that a pipe gets only the answer."""
+    try:
+        for delta in stream:
+            bar.close()
+            for text, output in ((delta.reasoning, sys.stderr), (delta.text, sys.stdout)):
+                print(printable(text) if output.isatty() else text, end="", file=output, flush=True)
+    finally:
+        bar.close()
+    print()
+
+
+def trace_report(trace: Trace, n_tokens: int) -> str:
+    rows: list[tuple[str, str]] = [("route", f"{trace.route} ({trace.route_reason}), {trace.attempts} attempt(s)")]
+    rows.append(("prompt", f"{trace.prompt_tokens} tokens, {trace.cached_tokens} of them cached"))
+    if trace.route == "remote":
+        rows.append((trace.prefill_worker, f"evaluated {trace.prefill_evaluated} prompt tokens"))
+    rows.append((trace.decode_worker, f"evaluated {trace.decode_evaluated} prompt tokens and wrote {n_tokens} tokens"))
+    if receipt := trace.receipt:
+        rows.append(("state moved", f"{size(trace.state_bytes)}, as {size(trace.wire_bytes)} on the wire"))
+        rows.append(
+            ("receipt", f"{receipt.sections} sections, {receipt.n_tokens} tokens, next position {receipt.next_pos}")
+        )
+        rows.append(("", f"digest {receipt.digest}, last page {receipt.last_page_key}"))
+        rows.append(("", "agrees with the request and the sender's manifest"))
+    rows += [("fallback", f"{item.reason} on {item.worker}: {item.detail}") for item in trace.fallbacks]
+    phases = f"tokenize {trace.tokenize_ms:.0f}, queue {trace.queue_ms:.0f}, prefill {trace.prefill_ms:.0f}"
+    rows.append(
+        ("first token", f"{trace.first_token_ms:.0f} ms ({phases}, transfer after prefill {trace.transfer_ms:.0f})")
+    )
+    speed = f", {(n_tokens - 1) / trace.decode_ms * 1000:.1f} tokens/s" if n_tokens > 1 and trace.decode_ms else ""
+    rows.append(("decode", f"{trace.decode_ms:.0f} ms{speed}"))
+    return table(rows)

@@ -1,0 +1,94 @@
+"""Runs a coordinator and its workers as child processes, and starts again those that die."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from kvrelay import Client
+from kvrelay._child import Child, environment, flags
+from kvrelay.errors import ClusterStartError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_FIRST_RESTART_S = 0.1
+_MAX_RESTART_S = 30.0
+_STEADY_S = 10.0
+
+
+class _Server:
+    def __init__(self, name: str, command: str, options: Mapping[str, Any]) -> None:
+        self.name, self._command, self.options = name, command, dict(options)
+        self._delay_s = _FIRST_RESTART_S
+        self._restart_at_s: float | None = None
+        self._start()
+
+    def _start(self) -> None:
+        command = [sys.executable, "-P", "-m", "kvrelay_cli", self._command, "--supervised", *flags(self.options)]
+        self.child, self._started_s = Child(command, env=environment()), time.monotonic()
+
+    def learn_addresses(self) -> dict[str, str]:
+        """A restart gets the same ports, so that everyone finds it again."""
+        if (addresses := self.child.addresses()) is None:
+            raise ClusterStartError(f"{self.name} could not start")
+        self.options |= addresses
+        return addresses
+
+    def keep_alive(self) -> None:
+        status, now_s = self.child.process.poll(), time.monotonic()
+        if status is None:
+            return
+        if self._restart_at_s is None:
+            steady = now_s - self._started_s > _STEADY_S
+            self._delay_s = _FIRST_RESTART_S if steady else min(2 * self._delay_s, _MAX_RESTART_S)
+            self._restart_at_s = now_s + self._delay_s
+            log.warning("%s exited with status %d: starting it again in %.1f s", self.name, status, self._delay_s)
+        elif now_s >= self._restart_at_s:
+            self.child.stop()
+            self._restart_at_s = None
+            self._start()
+
+
+class Supervisor:
+    def __init__(self, stop: threading.Event) -> None:
+        self._stop = stop
+        self._servers: list[_Server] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # The coordinator first, which gives running streams a moment to finish on their workers.
+        coordinators = [server for server in self._servers if server.name == "coordinator"]
+        for group in (coordinators, self._servers):
+            for server in group:
+                server.child.ask_to_stop()
+            for server in group:
+                server.child.stop()
+
+    def start(self, workers: Mapping[str, Mapping[str, Any]], coordinator: Mapping[str, Any]) -> dict[str, str] | None:
+        """Returns the coordinator's addresses once every worker is ready, or None if told to stop before."""
+        for name, options in workers.items():
+            self._servers.append(_Server(name, "worker", {**options, "id": name, "listen": "127.0.0.1:0"}))
+        listening = [server.learn_addresses()["listen"] for server in self._servers]
+        self._servers.append(_Server("coordinator", "coordinator", {**coordinator, "workers": listening}))
+        addresses = self._servers[-1].learn_addresses()
+        with Client(addresses["grpc"], connect_timeout=0) as client:
+            while not self._stop.wait(_POLL_S):
+                for server in self._servers:
+                    if server.child.process.poll() is not None:
+                        raise ClusterStartError(f"{server.name} could not start")
+                try:
+                    if all(worker.healthy for worker in client.status().workers):
+                        return addresses
+                except UnavailableError:
+                    continue
+        return None
+
+    def run(self) -> None:
+        while not self._stop.wait(_POLL_S):
+            for server in self._servers:
+                server.keep_alive()

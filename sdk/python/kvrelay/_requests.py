@@ -1,0 +1,181 @@
+"""Turns the SDK's arguments into request messages. Messages and tools have the shapes that OpenAI's API gives them."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
+
+Json = Mapping[str, Any]
+Prompt = str | Sequence[int]
+Prompts = Prompt | Sequence[Prompt]
+
+
+class ChatOptions(TypedDict, total=False):
+    messages: Sequence[Json] | None
+    tools: Sequence[Json] | None
+    # "auto", "none", "required", or {"type": "function", "function": {"name": ...}}.
+    tool_choice: str | Json | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Json | None
+
+
+class GenerateOptions(ChatOptions, total=False):
+    """None is the same as leaving an option out."""
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    n: int | None
+    json_schema: Json | str | None
+    grammar: str | None
+    regex: str | None
+    cache_salt: str | None
+
+
+_TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
+_CONSTRAINTS = ("json_schema", "grammar", "regex")
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """A value that protobuf or json will not take is the caller's mistake, and gets its field's name."""
+    try:
+        yield
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise InvalidRequestError(f"{field} is not valid: {cause}", field=field) from None
+
+
+def _json_text(value: Json | str) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _content(content: str | Sequence[Json] | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    for part in content:
+        if part["type"] not in ("text", "refusal"):
+            raise ValueError(f"content of type {part['type']!r} is not supported")
+    return "\n".join(part[part["type"]] for part in content)
+
+
+def _message(message: Json) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(
+            id=call.get("id"), name=call["function"]["name"], arguments=_json_text(call["function"]["arguments"])
+        )
+        for call in message.get("tool_calls") or ()
+    ]
+    return pb.ChatMessage(
+        role=message["role"],
+        content=_content(message.get("content")),
+        reasoning_content=message.get("reasoning_content") or message.get("reasoning") or "",
+        tool_calls=calls,
+        tool_call_id=message.get("tool_call_id") or "",
+        name=message.get("name") or "",
+    )
+
+
+def _tool(tool: Json) -> pb.Tool:
+    if tool.get("type") not in (None, "function"):
+        raise ValueError(f"tools of type {tool['type']!r} are not supported")
+    function = tool.get("function") or tool
+    parameters = function.get("parameters")
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description") or "",
+        parameters_json="" if parameters is None else _json_text(parameters),
+    )
+
+
+def chat(options: ChatOptions) -> pb.Chat:
+    result = pb.Chat()
+    for index, message in enumerate(options.get("messages") or ()):
+        with blaming(f"messages[{index}]"):
+            result.messages.append(_message(message))
+    for index, tool in enumerate(options.get("tools") or ()):
+        with blaming(f"tools[{index}]"):
+            result.tools.append(_tool(tool))
+    with blaming("tool_choice"):
+        choice = options.get("tool_choice") or "auto"
+        if not isinstance(choice, str):
+            result.tool_choice, result.tool_name = pb.TOOL_CHOICE_REQUIRED, choice["function"]["name"]
+        elif choice in _TOOL_CHOICES:
+            result.tool_choice = _TOOL_CHOICES[choice]
+        else:
+            raise ValueError(f"it must be one of {', '.join(_TOOL_CHOICES)}, or name a function")
+    with blaming("parallel_tool_calls"):
+        result.MergeFrom(pb.Chat(parallel_tool_calls=options.get("parallel_tool_calls")))
+    with blaming("chat_template_kwargs"):
+        result.template_kwargs_json = _json_text(options.get("chat_template_kwargs") or "")
+    return result
+
+
+def prompts(prompt: Prompts | None, options: ChatOptions) -> list[pb.Prompt]:
+    if (prompt is None) == (options.get("messages") is None):
+        raise InvalidRequestError("give either a prompt or messages", field="prompt")
+    if prompt is None:
+        return [pb.Prompt(chat=chat(options))]
+    for name in ChatOptions.__annotations__:
+        if options.get(name):
+            raise InvalidRequestError(f"{name} needs messages, not a prompt", field=name)
+    with blaming("prompt"):
+        items: Sequence[Any] = prompt
+        if isinstance(prompt, bytes) or any(isinstance(item, Mapping) for item in items[:1]):
+            raise TypeError("it must be text or token ids; pass a chat as messages=")
+        if isinstance(prompt, str) or not len(items) or not hasattr(items[0], "__len__"):
+            items = [prompt]
+        return [
+            pb.Prompt(text=item) if isinstance(item, str) else pb.Prompt(tokens=pb.TokenIds(ids=item)) for item in items
+        ]
+
+
+def check_names(options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - known.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}")
+
+
+def generate(prompt: Prompts | None, options: GenerateOptions) -> pb.GenerateRequest:
+    check_names(options, GenerateOptions.__annotations__)
+    request = pb.GenerateRequest(prompts=prompts(prompt, options))
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if len(constraints := [name for name in _CONSTRAINTS if name in given]) > 1:
+        raise InvalidRequestError(f"give only one of {' and '.join(constraints)}", field=constraints[1])
+    for name, value in given.items():
+        with blaming(name):
+            if name in _CONSTRAINTS:
+                setattr(request.constraint, name, _json_text(value))
+            elif name in pb.Sampling.DESCRIPTOR.fields_by_name:
+                request.sampling.MergeFrom(pb.Sampling(**{name: value}))
+            elif name == "stop":
+                request.stop.extend([value] if isinstance(value, str) else value)
+            elif name not in ChatOptions.__annotations__:
+                setattr(request, name, value)
+    return request
+
+
+def tokenize(
+    text: str | None, model: str | None, add_special: bool, parse_special: bool, options: ChatOptions
+) -> pb.TokenizeRequest:
+    check_names(options, ChatOptions.__annotations__)
+    prompt = prompts(text, options)[0]
+    return pb.TokenizeRequest(model=model or "", prompt=prompt, add_special=add_special, parse_special=parse_special)
+
+
+def detokenize(tokens: Sequence[int], model: str | None) -> pb.DetokenizeRequest:
+    with blaming("tokens"):
+        return pb.DetokenizeRequest(model=model or "", tokens=tokens)

@@ -1,0 +1,152 @@
+"""What the sync and async clients share: which coordinator to call, when to call again, and with what."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from kvrelay import _responses, types
+from kvrelay.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    KvrelayError,
+    UnavailableError,
+    from_rpc_error,
+    is_transport_error,
+)
+from kvrelay.v1 import inference_pb2 as pb
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    # Pings notice a coordinator that froze, while a long prefill keeps a healthy stream silent.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 8000),
+    ("grpc.http2.ping_timeout_ms", 8000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 4000),  # the time limit for one connection attempt
+)
+
+
+def split_addresses(address: str | Sequence[str]) -> list[str]:
+    parts = address.split(",") if isinstance(address, str) else address
+    addresses = [part.strip() for part in parts if part.strip()]
+    if not addresses:
+        raise ValueError("give at least one host:port")
+    return addresses
+
+
+@dataclass
+class Coordinators:
+    names: list[str]
+    stubs: list[Any]
+    connect_s: float
+    resume_s: float
+    # The one that answered last.
+    preferred: int = 0
+
+
+class Redial:
+    """One call, over as many connections as it takes."""
+
+    def __init__(self, coordinators: Coordinators, timeout_s: float | None) -> None:
+        self._coordinators, self._index = coordinators, coordinators.preferred
+        self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        self._patience_s = coordinators.connect_s
+        self._failing_since_s, self._failures = 0.0, 0
+
+    @property
+    def stub(self) -> Any:
+        return self._coordinators.stubs[self._index]
+
+    @property
+    def timeout_s(self) -> float | None:
+        return None if self._deadline_s is None else max(self._deadline_s - time.monotonic(), 0)
+
+    def connected(self) -> None:
+        self._coordinators.preferred = self._index
+        self._patience_s, self._failures = self._coordinators.resume_s, 0
+
+    def failed(self, error: grpc.RpcError) -> float:
+        """Returns how long to pause before the next try, or raises the typed error."""
+        if not is_transport_error(error):
+            raise from_rpc_error(error) from None
+        now_s, names = time.monotonic(), self._coordinators.names
+        if not self._failures:
+            self._failing_since_s = now_s
+        self._failures += 1
+        self._index = (self._index + 1) % len(names)
+        if self.timeout_s == 0:
+            raise DeadlineExceededError("the deadline passed while no coordinator answered") from None
+        if self._failures % len(names):
+            return 0.0
+        if now_s - self._failing_since_s >= self._patience_s:
+            raise UnavailableError(f"no coordinator answers at {', '.join(names)}: {error.details()}") from None
+        return random.uniform(0.05, 0.15)
+
+
+class Switch:
+    """Cancels a stream's current call, from any thread."""
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self.call: Any = None
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        if self.call is not None:
+            self.call.cancel()
+
+
+class Record:
+    """All that one Generate has delivered, which is all that another coordinator needs to go on."""
+
+    def __init__(self, request: pb.GenerateRequest, on_progress: Callable[[types.Progress], None] | None) -> None:
+        self._request, self._on_progress = request, on_progress
+        request.progress = on_progress is not None
+        self.started: types.Started | None = None
+        self.choices: list[types.Choice] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return self.started is not None and all(choice.finish_reason for choice in self.choices)
+
+    def request(self) -> pb.GenerateRequest:
+        if self.started:
+            resume = self._request.resume
+            resume.finished[:] = [choice.index for choice in self.choices if choice.finish_reason]
+            for choice in self.choices:
+                resume.delivered[choice.index].ids[:] = [] if choice.finish_reason else choice.tokens
+        return self._request
+
+    def take(self, event: pb.GenerateResponse, redial: Redial) -> types.Delta | None:
+        kind = event.WhichOneof("event")
+        if kind == "delta":
+            delta = _responses.delta(event.delta)
+            self.choices[delta.choice].add(delta)
+            return delta
+        if kind == "progress" and self._on_progress:
+            self._on_progress(_responses.convert(types.Progress, event.progress))
+        elif kind == "started":
+            redial.connected()
+            if not self.started:
+                self.started = _responses.convert(types.Started, event.started)
+                self._request.resume.started.CopyFrom(event.started)
+                count = len(self._request.prompts) * (self._request.n or 1)
+                self.choices = [types.Choice(index) for index in range(count)]
+        return None
+
+    def completion(self, *, cancelled: bool = False) -> types.Completion:
+        if self.started is None or not self.is_complete:
+            if cancelled:
+                raise CancelledError("the stream was cancelled")
+            raise KvrelayError("the stream ended before its answer did")
+        return types.Completion(self.started, self.choices)

@@ -1,0 +1,147 @@
+"""The asyncio client. It mirrors the blocking one, whose docstrings hold here too."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay import _requests, _responses, types
+from kvrelay._requests import ChatOptions, GenerateOptions, Prompts
+from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+async def _deltas(record: Record, redial: Redial, switch: Switch) -> AsyncGenerator[types.Delta, None]:
+    while not switch.cancelled.is_set():
+        call = switch.call = redial.stub.Generate(record.request(), timeout=redial.timeout_s)
+        try:
+            async for event in call:
+                if delta := record.take(event, redial):
+                    yield delta
+            record.completion()
+            return
+        except grpc.RpcError as error:
+            if record.is_complete:
+                return
+            await asyncio.sleep(redial.failed(error))
+        except asyncio.CancelledError:
+            # grpc.aio reports a cancelled call as if the reading task had been cancelled.
+            task = asyncio.current_task()
+            if not switch.cancelled.is_set() or (task and task.cancelling()):
+                raise
+        finally:
+            call.cancel()
+
+
+class AsyncStream(AsyncIterator[types.Delta]):
+    def __init__(self, record: Record, redial: Redial) -> None:
+        self._record, self._switch = record, Switch()
+        self._deltas = _deltas(record, redial, self._switch)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __anext__(self) -> types.Delta:
+        return await anext(self._deltas)
+
+    @property
+    def started(self) -> types.Started | None:
+        return self._record.started
+
+    def cancel(self) -> None:
+        self._switch.cancel()
+
+    async def result(self) -> types.Completion:
+        async for _ in self:
+            pass
+        return self._record.completion(cancelled=self._switch.cancelled.is_set())
+
+
+class AsyncClient:
+    """Make it on the event loop that will use it."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | grpc.aio.Channel = DEFAULT_ADDRESS,
+        *,
+        connect_timeout: float = 1.0,
+        resume_timeout: float = 15.0,
+    ) -> None:
+        if isinstance(address, grpc.aio.Channel):
+            names, channels, self._owned = ["the given channel"], [address], []
+        else:
+            names = split_addresses(address)
+            channels = self._owned = [grpc.aio.insecure_channel(name, CHANNEL_OPTIONS) for name in names]
+        stubs = [InferenceServiceStub(channel) for channel in channels]
+        self._coordinators = Coordinators(names, stubs, connect_timeout, resume_timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        for channel in self._owned:
+            await channel.close()
+
+    def stream(
+        self,
+        prompt: Prompts | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[types.Progress], None] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream:
+        record = Record(_requests.generate(prompt, options), on_progress)
+        return AsyncStream(record, Redial(self._coordinators, timeout))
+
+    async def generate(
+        self,
+        prompt: Prompts | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[types.Progress], None] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> types.Completion:
+        async with self.stream(prompt, timeout=timeout, on_progress=on_progress, **options) as stream:
+            return await stream.result()
+
+    async def tokenize(
+        self,
+        text: str | None = None,
+        *,
+        model: str | None = None,
+        add_special: bool = True,
+        parse_special: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        request = _requests.tokenize(text, model, add_special, parse_special, options)
+        return list((await self._ask("Tokenize", request, timeout)).tokens)
+
+    async def detokenize(self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None) -> str:
+        return str((await self._ask("Detokenize", _requests.detokenize(tokens, model), timeout)).text)
+
+    async def models(self, *, timeout: float | None = None) -> list[types.Model]:
+        response = await self._ask("ListModels", pb.ListModelsRequest(), timeout)
+        return [_responses.convert(types.Model, model) for model in response.models]
+
+    async def status(self, *, timeout: float | None = None) -> types.Status:
+        return _responses.convert(types.Status, await self._ask("GetStatus", pb.GetStatusRequest(), timeout))
+
+    async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        redial = Redial(self._coordinators, timeout)
+        while True:
+            try:
+                response = await getattr(redial.stub, method)(request, timeout=redial.timeout_s)
+            except grpc.RpcError as error:
+                await asyncio.sleep(redial.failed(error))
+            else:
+                redial.connected()
+                return response

@@ -1,0 +1,152 @@
+"""The blocking client. One client may serve many threads."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay import _requests, _responses, types
+from kvrelay._requests import ChatOptions, GenerateOptions, Prompts
+from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+def _deltas(record: Record, redial: Redial, switch: Switch) -> Generator[types.Delta, None, None]:
+    while not switch.cancelled.is_set():
+        call = switch.call = redial.stub.Generate(record.request(), timeout=redial.timeout_s)
+        try:
+            if switch.cancelled.is_set():
+                return
+            for event in call:
+                if delta := record.take(event, redial):
+                    yield delta
+            record.completion()
+            return
+        except grpc.RpcError as error:
+            if switch.cancelled.is_set() or record.is_complete:
+                return
+            switch.cancelled.wait(redial.failed(error))
+        finally:
+            call.cancel()
+
+
+class Stream(Iterator[types.Delta]):
+    """The deltas of one request, which is sent at the first read. If its coordinator dies, another takes over."""
+
+    def __init__(self, record: Record, redial: Redial) -> None:
+        self._record, self._switch = record, Switch()
+        # Not a method, so that a stream that is dropped has no cycle and ends its call at once.
+        self._deltas = _deltas(record, redial, self._switch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __next__(self) -> types.Delta:
+        return next(self._deltas)
+
+    @property
+    def started(self) -> types.Started | None:
+        return self._record.started
+
+    def cancel(self) -> None:
+        """Ends the iteration and frees the workers. Any thread may call it."""
+        self._switch.cancel()
+
+    def result(self) -> types.Completion:
+        """Reads to the end, and returns the whole answer, with what was already read."""
+        for _ in self:
+            pass
+        return self._record.completion(cancelled=self._switch.cancelled.is_set())
+
+
+class Client:
+    """`address` is one coordinator's host:port, several, or a gRPC channel of your own.
+
+    While none answers, a call tries again for `connect_timeout` seconds, and a broken stream for `resume_timeout`.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | grpc.Channel = DEFAULT_ADDRESS,
+        *,
+        connect_timeout: float = 1.0,
+        resume_timeout: float = 15.0,
+    ) -> None:
+        if isinstance(address, grpc.Channel):
+            names, channels, self._owned = ["the given channel"], [address], []
+        else:
+            names = split_addresses(address)
+            channels = self._owned = [grpc.insecure_channel(name, CHANNEL_OPTIONS) for name in names]
+        stubs = [InferenceServiceStub(channel) for channel in channels]
+        self._coordinators = Coordinators(names, stubs, connect_timeout, resume_timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for channel in self._owned:
+            channel.close()
+
+    def stream(
+        self,
+        prompt: Prompts | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[types.Progress], None] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Stream:
+        """`prompt` is raw text, token ids, or a list of either. For a chat, give `messages` instead."""
+        return Stream(Record(_requests.generate(prompt, options), on_progress), Redial(self._coordinators, timeout))
+
+    def generate(
+        self,
+        prompt: Prompts | None = None,
+        *,
+        timeout: float | None = None,
+        on_progress: Callable[[types.Progress], None] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> types.Completion:
+        with self.stream(prompt, timeout=timeout, on_progress=on_progress, **options) as stream:
+            return stream.result()
+
+    def tokenize(
+        self,
+        text: str | None = None,
+        *,
+        model: str | None = None,
+        add_special: bool = True,
+        parse_special: bool = True,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        request = _requests.tokenize(text, model, add_special, parse_special, options)
+        return list(self._ask("Tokenize", request, timeout).tokens)
+
+    def detokenize(self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None) -> str:
+        return str(self._ask("Detokenize", _requests.detokenize(tokens, model), timeout).text)
+
+    def models(self, *, timeout: float | None = None) -> list[types.Model]:
+        response = self._ask("ListModels", pb.ListModelsRequest(), timeout)
+        return [_responses.convert(types.Model, model) for model in response.models]
+
+    def status(self, *, timeout: float | None = None) -> types.Status:
+        return _responses.convert(types.Status, self._ask("GetStatus", pb.GetStatusRequest(), timeout))
+
+    def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        redial = Redial(self._coordinators, timeout)
+        while True:
+            try:
+                response = getattr(redial.stub, method)(request, timeout=redial.timeout_s)
+            except grpc.RpcError as error:
+                time.sleep(redial.failed(error))
+            else:
+                redial.connected()
+                return response

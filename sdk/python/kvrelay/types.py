@@ -1,0 +1,225 @@
+"""What the SDK returns. The comments in proto/kvrelay/v1/inference.proto define each field."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Started:
+    request_id: str
+    model: str
+    weights: str
+    seed: int
+    prompt_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Progress:
+    choice: int
+    phase: str
+    done_tokens: int
+    total_tokens: int
+
+
+@dataclass(frozen=True)
+class Fallback:
+    reason: str
+    worker: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class VerifiedReceipt:
+    n_tokens: int
+    next_pos: int
+    sections: int
+    last_page_key: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Trace:
+    route: str
+    route_reason: str
+    prefill_worker: str
+    decode_worker: str
+    prompt_tokens: int
+    cached_tokens: int
+    prefill_evaluated: int
+    decode_evaluated: int
+    replayed: int
+    state_bytes: int
+    wire_bytes: int
+    attempts: int
+    fallback_reason: str
+    fallbacks: list[Fallback]
+    drafted: int
+    accepted: int
+    receipt: VerifiedReceipt | None
+    tokenize_ms: float
+    queue_ms: float
+    prefill_ms: float
+    transfer_ms: float
+    restore_ms: float
+    first_token_ms: float
+    decode_ms: float
+    total_ms: float
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    piece: bytes
+    logprob: float
+    control: bool
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: list[Logprob]
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Delta:
+    choice: int
+    tokens: list[int]
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCallDelta]
+    logprobs: list[TokenLogprobs]
+    finish_reason: FinishReason | None
+    trace: Trace | None
+
+
+@dataclass
+class ToolCall:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass
+class Choice:
+    """The deltas of one choice, joined."""
+
+    index: int
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    trace: Trace | None = None
+
+    def add(self, delta: Delta) -> None:
+        self.tokens += delta.tokens
+        self.text += delta.text
+        self.reasoning += delta.reasoning
+        self.logprobs += delta.logprobs
+        self.finish_reason, self.trace = delta.finish_reason, delta.trace
+        for part in delta.tool_calls:
+            if part.index == len(self.tool_calls):
+                self.tool_calls.append(ToolCall(part.id, part.name))
+            self.tool_calls[part.index].arguments += part.arguments
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a chat message, to send back in the next turn."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A finished request. The properties are those of its first choice."""
+
+    started: Started
+    choices: list[Choice]
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.choices[0].tokens
+
+    @property
+    def logprobs(self) -> list[TokenLogprobs]:
+        return self.choices[0].logprobs
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        assert self.choices[0].finish_reason is not None
+        return self.choices[0].finish_reason
+
+    @property
+    def trace(self) -> Trace:
+        assert self.choices[0].trace is not None
+        return self.choices[0].trace
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    context_tokens: int
+    n_vocab: int
+    architecture: str
+    workers: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: str
+    address: str
+    role: str
+    healthy: bool
+    state: str
+    model: str
+    source: str
+    backend: str
+    fingerprint: dict[str, str]
+    slots: int
+    slots_busy: int
+    cells: int
+    cells_used: int
+    resets: int
+    evaluated_tokens: int
+    cache_bytes: int
+    open_calls: int
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    prefill_worker: str
+    decode_worker: str
+    differences: list[str]
+
+
+@dataclass(frozen=True)
+class Status:
+    workers: list[WorkerStatus]
+    mismatches: list[Mismatch]
+    queued: int
+    running: int
+    requests: int
+    handoffs: int
+    fallbacks: dict[str, int]
