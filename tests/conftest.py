@@ -5,6 +5,8 @@ import functools
 import pytest
 
 from kvrelay_chaos import tiny_models
+from kvrelay_chaos.rig import Rig
+from support import Pair
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +18,35 @@ def tiny(tmp_path_factory):
         return tiny_models.write(tmp_path_factory.mktemp("model") / f"{family}.gguf", family, **options)
 
     return path
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """Starts real processes. The test fails if it leaves anything held, or a server logged a traceback."""
+    with Rig(tmp_path) as rig:
+        yield rig
+        for worker in rig.workers:
+            worker.faults.heal()
+        for coordinator in rig.coordinators:
+            if coordinator.alive:
+                coordinator.wait_idle()
+        for node in (*rig.workers, *rig.coordinators):
+            assert "Traceback" not in node.log(), node.log()
+
+
+@pytest.fixture(scope="module")
+def module_rig(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("rig")) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def module_pair(module_rig, tiny):
+    return Pair.start(module_rig, tiny(), ctx=4096, slots=4)
+
+
+@pytest.fixture
+def pair(module_pair):
+    """A tiny dense cluster that a module's tests share."""
+    yield module_pair
+    module_pair.settle()

@@ -1,0 +1,52 @@
+# `make demo` and `make test` set up all that they need. CMAKE_ARGS reaches the llama.cpp build: see docs/install.md.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
+
+.PHONY: demo test check bench setup engine proto lock clean
+
+demo: $(READY)
+	$(BIN)/kvrelay demo
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+check: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && scripts/generate_proto.sh "$$fresh" && \
+		diff -r -x __init__.py -x __pycache__ "$$fresh/kvrelay/v1" sdk/python/kvrelay/v1 || \
+		{ echo "The generated code does not match proto/: run make proto."; exit 1; }
+
+bench: $(READY)
+	$(BIN)/kvrelay bench
+
+setup: $(READY)
+
+$(READY): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "kvrelay needs Python 3.11 or newer: try make PYTHON=python3.12"; exit 1; }
+	@command -v $(CXX) >/dev/null || command -v c++ >/dev/null || { echo "llama.cpp needs a C++ compiler."; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing. The first time, this compiles llama.cpp: about 7 minutes on two cores, less on more."
+	$(BIN)/pip install --quiet $(if $(CMAKE_ARGS),--no-cache-dir) --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	@touch $@
+
+# Compiles llama.cpp again. pip's cache would hand back the last build, whatever CMAKE_ARGS says.
+engine: $(READY)
+	$(BIN)/pip install --no-cache-dir --force-reinstall --no-deps $(ENGINE)
+
+proto: $(READY)
+	scripts/generate_proto.sh
+
+# Needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate \
+		--custom-compile-command "make lock" pyproject.toml --output-file requirements.lock
+
+clean:
+	rm -rf .venv dist

@@ -1,0 +1,77 @@
+"""An engine that misbehaves when told to.
+
+Armed, once each: the names in ENGINE_FAULTS, and "zeroed_page", which no check in the cluster can see.
+Held: "slow" (seconds added to each step), "hang", and "fatal_token" (the process dies when it evaluates that id).
+"""
+
+import os
+import signal
+import struct
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvrelay_chaos.switchboard import Switchboard
+from kvrelay_worker.engine.context import Blob, Logits, Run
+from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.errors import EngineError
+
+ENGINE_FAULTS = ("restore_fails", "restore_lies", "nan_page", "step_fails", "clear_fails")
+
+
+def _fill_rows(page: Blob, n_tokens: int, byte: int) -> None:
+    """Overwrites all K and V of a page, and leaves the layout around them valid."""
+    for cell_bytes in (12, 24):  # the larger with M-RoPE
+        offset = 16 + n_tokens * cell_bytes
+        transposed, layers = struct.unpack_from("<II", page.data, offset)
+        if not transposed and 0 < layers < 1024:
+            offset += 16
+            for _ in range(2 * layers):
+                (row_bytes,) = struct.unpack_from("<Q", page.data, offset + 4)
+                offset += 12 + n_tokens * row_bytes
+                page[offset - n_tokens * row_bytes : offset] = byte
+            return
+    raise ValueError("the page has a layout that the harness does not know")
+
+
+class FaultyEngine(Engine):
+    def __init__(self, switchboard: Switchboard, weights: Weights, digest: str, options: EngineOptions) -> None:
+        self._switchboard = switchboard
+        self._failing_clears = 0
+        super().__init__(weights, digest, options)
+
+    def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
+        board = self._switchboard
+        time.sleep(board.held("slow") or 0)
+        while board.held("hang"):
+            time.sleep(0.05)
+        if (fatal := board.held("fatal_token")) is not None and any(fatal in run.tokens for run in runs):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if board.take("step_fails"):
+            raise EngineError("an injected failure of a step")
+        return super().evaluate(runs)
+
+    def export_page(self, slot: int, start: int, end: int) -> Blob:
+        page = super().export_page(slot, start, end)
+        if len(page) and (taken := self._switchboard.take("nan_page", "zeroed_page")):
+            page = np.array(page)
+            _fill_rows(page, end - start, 0xFF if taken[0] == "nan_page" else 0)
+        return page
+
+    def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:
+        taken = self._switchboard.take("restore_fails", "restore_lies") if len(blob) else None
+        if taken and taken[0] == "restore_lies":
+            return
+        super().import_page(slot, blob, start, end, keep)
+        if taken:
+            raise EngineError("an injected failure halfway through a restore")
+
+    def clear(self, slot: int) -> bool:
+        if self._switchboard.take("clear_fails"):
+            self._failing_clears = 3
+        if self._failing_clears:
+            self._failing_clears -= 1
+            return False
+        return super().clear(slot)

@@ -1,0 +1,27 @@
+"""The harness's own entry point for a worker: the real one, around an engine and an encoder that obey a switchboard.
+
+usage: python -m kvrelay_chaos.faulty_worker SWITCHBOARD_FOLDER CONFIG_JSON
+"""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+from kvrelay_chaos.engine_faults import FaultyEngine
+from kvrelay_chaos.frame_faults import FaultyEncoder
+from kvrelay_chaos.switchboard import Switchboard
+from kvrelay_common.process import run_server, start_logging
+from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.server import Parts, serve
+
+
+def main(folder: str, config_json: str) -> None:
+    switchboard, config = Switchboard(Path(folder)), WorkerConfig(**json.loads(config_json))
+    parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))
+    start_logging("info", config.id or config.role)
+    run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
