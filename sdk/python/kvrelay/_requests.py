@@ -64,40 +64,71 @@ def _json_text(value: Json | str) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def _content(content: str | Sequence[Json] | None) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    for part in content:
-        if part["type"] not in ("text", "refusal"):
-            raise ValueError(f"content of type {part['type']!r} is not supported")
-    return "\n".join(part[part["type"]] for part in content)
+def _text(owner: Json, name: str, *, required: bool = False) -> str:
+    if (value := owner.get(name)) is None and required:
+        raise KeyError(name)
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a string")
+    return value or ""
+
+
+def _object(value: object, name: str) -> Json:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be an object")
+    return value
+
+
+def _objects(value: object, name: str) -> list[Json]:
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence | None):
+        raise TypeError(f"{name} must be a list")
+    return [_object(item, f"each entry of {name}") for item in value or ()]
+
+
+def _content(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, Sequence | None):
+        raise TypeError("content must be a string or a list of parts")
+    texts = []
+    for part in _objects(content, "content"):
+        if (kind := _text(part, "type", required=True)) not in ("text", "refusal"):
+            raise ValueError(f"content of type {kind[:40]!r} is not supported")
+        texts.append(_text(part, kind, required=True))
+    return "\n".join(texts)
+
+
+def _call(call: Json) -> pb.ToolCall:
+    function = _object(call["function"], "function")
+    arguments = function.get("arguments")
+    return pb.ToolCall(
+        id=_text(call, "id"),
+        name=_text(function, "name", required=True),
+        arguments="" if arguments is None else _json_text(arguments),
+    )
 
 
 def _message(message: Json) -> pb.ChatMessage:
-    calls = [
-        pb.ToolCall(
-            id=call.get("id"), name=call["function"]["name"], arguments=_json_text(call["function"]["arguments"])
-        )
-        for call in message.get("tool_calls") or ()
-    ]
+    for name in ("function_call", "audio"):
+        if message.get(name):
+            raise ValueError(f"{name} is not supported")
     return pb.ChatMessage(
-        role=message["role"],
+        role=_text(message, "role", required=True),
         content=_content(message.get("content")),
-        reasoning_content=message.get("reasoning_content") or message.get("reasoning") or "",
-        tool_calls=calls,
-        tool_call_id=message.get("tool_call_id") or "",
-        name=message.get("name") or "",
+        reasoning_content=_text(message, "reasoning_content") or _text(message, "reasoning"),
+        tool_calls=map(_call, _objects(message.get("tool_calls"), "tool_calls")),
+        tool_call_id=_text(message, "tool_call_id"),
+        name=_text(message, "name"),
     )
 
 
 def _tool(tool: Json) -> pb.Tool:
-    if tool.get("type") not in (None, "function"):
-        raise ValueError(f"tools of type {tool['type']!r} are not supported")
-    function = tool.get("function") or tool
+    if (kind := _text(tool, "type")) not in ("", "function"):
+        raise ValueError(f"tools of type {kind[:40]!r} are not supported")
+    function = _object(tool.get("function") or tool, "function")
     parameters = function.get("parameters")
     return pb.Tool(
-        name=function["name"],
-        description=function.get("description") or "",
+        name=_text(function, "name", required=True),
+        description=_text(function, "description"),
         parameters_json="" if parameters is None else _json_text(parameters),
     )
 
@@ -111,9 +142,13 @@ def chat(options: ChatOptions) -> pb.Chat:
         with blaming(f"tools[{index}]"):
             result.tools.append(_tool(tool))
     with blaming("tool_choice"):
-        choice = options.get("tool_choice") or "auto"
-        if not isinstance(choice, str):
-            result.tool_choice, result.tool_name = pb.TOOL_CHOICE_REQUIRED, choice["function"]["name"]
+        if (choice := options.get("tool_choice")) is None:
+            result.tool_choice = pb.TOOL_CHOICE_AUTO
+        elif not isinstance(choice, str):
+            result.tool_choice = pb.TOOL_CHOICE_REQUIRED
+            result.tool_name = _text(_object(choice["function"], "function"), "name")
+            if not result.tool_name:
+                raise ValueError("the function has no name")
         elif choice in _TOOL_CHOICES:
             result.tool_choice = _TOOL_CHOICES[choice]
         else:
@@ -173,9 +208,15 @@ def tokenize(
 ) -> pb.TokenizeRequest:
     check_names(options, ChatOptions.__annotations__)
     prompt = prompts(text, options)[0]
-    return pb.TokenizeRequest(model=model or "", prompt=prompt, add_special=add_special, parse_special=parse_special)
+    request = pb.TokenizeRequest(prompt=prompt, add_special=add_special, parse_special=parse_special)
+    with blaming("model"):
+        request.model = model or ""
+    return request
 
 
 def detokenize(tokens: Sequence[int], model: str | None) -> pb.DetokenizeRequest:
     with blaming("tokens"):
-        return pb.DetokenizeRequest(model=model or "", tokens=tokens)
+        request = pb.DetokenizeRequest(tokens=tokens)
+    with blaming("model"):
+        request.model = model or ""
+    return request

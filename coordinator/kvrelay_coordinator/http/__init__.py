@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP front. It only translates to and from Relay."""
