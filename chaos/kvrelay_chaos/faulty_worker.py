@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+from kvrelay_chaos import sabotage
 from kvrelay_chaos.engine_faults import FaultyEngine
 from kvrelay_chaos.frame_faults import FaultyEncoder
 from kvrelay_chaos.switchboard import Switchboard
@@ -18,6 +19,8 @@ from kvrelay_worker.server import Parts, serve
 
 def main(folder: str, config_json: str) -> None:
     switchboard, config = Switchboard(Path(folder)), WorkerConfig(**json.loads(config_json))
+    if defence := switchboard.held("sabotage"):
+        sabotage.DEFENCES[defence]()
     parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))
     start_logging("info", config.id or config.role)
     run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)

@@ -26,6 +26,8 @@ FRAME_FAULTS = (
     # Every checksum is made good again, so only the receipt and the manifest disagree.
     "forged_section",
 )
+# Unlike one flipped bit, this is enough to move the logits if no checksum stops it.
+GROSS_FAULTS = ("garbled_frame",)
 LOGITS_FAULTS = ("missing_logits", "short_logits", "nan_logits", "infinite_logits")
 
 _BOMB_BYTES = 256 << 20
@@ -50,12 +52,12 @@ class FaultyEncoder(Encoder):
 
     def frames(self, section: Section, op: wpb.Op.ValueType, *, compress: bool) -> Iterator[wpb.TransferRequest]:
         if not self._sections:
-            self._taken = self._switchboard.take(*FRAME_FAULTS, *LOGITS_FAULTS)
+            self._taken = self._switchboard.take(*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)
         self._sections += 1
         late, self._late = self._late, []
         fault, details = self._taken or ("", {})
         # The logits come last, so a fault that has not struck by then strikes there.
-        due = fault in FRAME_FAULTS and self._sections > details.get("section", 0) and len(section.data) > 0
+        due = fault not in LOGITS_FAULTS and self._sections > details.get("section", 0) and len(section.data) > 0
         if fault and (due or section.header.kind == LOGITS):
             self._taken = None
             yield from self._damaged(fault, details, section, op)
@@ -85,6 +87,9 @@ class FaultyEncoder(Encoder):
         victim = frames[1]
         if fault == "flipped_bit":
             victim.payload = bytes([victim.payload[0] ^ 1]) + victim.payload[1:]
+        elif fault == "garbled_frame":
+            count = len(victim.payload) // 4
+            victim.payload = bytes(count) + victim.payload[count:]
         elif fault == "truncated_frame":
             _repack(victim, victim.payload[:-1])
         elif fault == "dropped_frame":

@@ -48,6 +48,7 @@ class Node:
     """One server. It keeps its ports over restarts."""
 
     _address_flag: str
+    _announced_flags: tuple[str, ...] = ()
 
     def __init__(self, name: str, folder: Path, options: dict[str, Any]) -> None:
         self.name, self.options = name, options
@@ -69,8 +70,14 @@ class Node:
             if (addresses := self.child.addresses(_START_S)) is None:
                 raise ClusterStartError(f"{self.name} did not start:\n{self.log()[-2000:]}")
             self.options |= addresses
+            self._announced_flags = tuple(addresses)
             self._announced = True
         return str(self.options[self._address_flag])
+
+    def forget_ports(self) -> None:
+        """The next start takes free ports. Over a long run, an outgoing connection would take an old one."""
+        for flag in self._announced_flags:
+            self.options[flag] = "127.0.0.1:0"
 
     @property
     def alive(self) -> bool:

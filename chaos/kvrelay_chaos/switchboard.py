@@ -19,9 +19,17 @@ class Switchboard:
         draft.write_text(json.dumps(value))
         draft.rename(path)
 
-    def arm(self, fault: str, **details: Any) -> None:
-        """The fault strikes once, at its next chance."""
-        self._write(self._armed / f"{next(self._numbers):08d}.{fault}", details)
+    def arm(self, fault: str, **details: Any) -> str:
+        """The fault strikes once, at its next chance. Returns a ticket for `has_landed` and `disarm`."""
+        ticket = f"{next(self._numbers):08d}.{fault}"
+        self._write(self._armed / ticket, details)
+        return ticket
+
+    def has_landed(self, ticket: str) -> bool:
+        return (self._landed / ticket).exists()
+
+    def disarm(self, ticket: str) -> None:
+        (self._armed / ticket).unlink(missing_ok=True)
 
     def take(self, *faults: str) -> tuple[str, dict[str, Any]] | None:
         """The oldest armed fault among these, which now counts as landed."""
@@ -39,8 +47,11 @@ class Switchboard:
         return [path.suffix[1:] for path in sorted(self._landed.iterdir())]
 
     def hold(self, condition: str, value: object) -> None:
-        """A condition lasts until `heal`."""
+        """A condition lasts until `release` or `heal`."""
         self._write(self._held / condition, value)
+
+    def release(self, condition: str) -> None:
+        (self._held / condition).unlink(missing_ok=True)
 
     def held(self, condition: str) -> Any:
         try:

@@ -1,0 +1,171 @@
+"""Every kind of fault. A kind is one entry in KINDS: a coroutine that does harm, waits, undoes it and says what it did.
+
+Faults of one lane never overlap, so each may undo all that it finds. The lanes run side by side.
+"""
+
+import asyncio
+import functools
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kvrelay_chaos.cluster import Cluster, Link, LinkKind
+from kvrelay_chaos.engine_faults import ENGINE_FAULTS
+from kvrelay_chaos.frame_faults import FRAME_FAULTS, GROSS_FAULTS, LOGITS_FAULTS
+from kvrelay_chaos.proxy import Direction
+from kvrelay_chaos.rig import Node, WorkerNode
+
+Lane = Literal["process", "network", "state"]
+Victims = Callable[[Cluster, random.Random], Sequence[Node]]
+
+# Longer than gRPC's keepalive takes to give a connection up.
+_LONG_PARTITION_S = 11.0
+_TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
+
+
+@dataclass(frozen=True)
+class Blow:
+    target: str
+    landed: bool = True
+    # How long it lay armed before it struck.
+    after_s: float = 0.0
+    disabled: Sequence[Node] = field(default=())
+
+
+class Kind(NamedTuple):
+    lane: Lane
+    strike: Callable[[Cluster, random.Random], Awaitable[Blow]]
+
+
+def _a_worker(cluster: Cluster, rng: random.Random) -> Sequence[WorkerNode]:
+    # Only a decode worker's loss breaks a stream that is under way.
+    return [rng.choice([*cluster.workers, *cluster.decode])]
+
+
+def _a_coordinator(cluster: Cluster, rng: random.Random) -> Sequence[Node]:
+    return [rng.choice(cluster.coordinators)]
+
+
+def _names(nodes: Sequence[Node]) -> str:
+    return ",".join(node.name for node in nodes)
+
+
+async def _kill(victims: Victims, longest_s: float, cluster: Cluster, rng: random.Random) -> Blow:
+    nodes = victims(cluster, rng)
+    for node in nodes:
+        cluster.kill(node)
+    await asyncio.sleep(rng.uniform(0, longest_s))
+    await asyncio.gather(*map(cluster.bring_up, nodes))
+    return Blow(_names(nodes), disabled=nodes)
+
+
+async def _drain(victims: Victims, cluster: Cluster, rng: random.Random) -> Blow:
+    (node,) = victims(cluster, rng)
+    await cluster.drain(node)
+    await cluster.bring_up(node)
+    return Blow(node.name, disabled=[node])
+
+
+def _around_timeout_s(cluster: Cluster, rng: random.Random) -> float:
+    """Mostly long enough to be noticed, and sometimes ending at the very moment."""
+    return cluster.settings.worker_timeout + rng.uniform(-0.5, 1.5)
+
+
+async def _freeze(victims: Victims, cluster: Cluster, rng: random.Random) -> Blow:
+    (node,) = victims(cluster, rng)
+    node.freeze()
+    try:
+        await asyncio.sleep(_around_timeout_s(cluster, rng))
+    finally:
+        node.thaw()
+    return Blow(node.name, disabled=[node])
+
+
+async def _hold(condition: str, value: object, cluster: Cluster, rng: random.Random) -> Blow:
+    (worker,) = _a_worker(cluster, rng)
+    worker.faults.hold(condition, value)
+    try:
+        await asyncio.sleep(_around_timeout_s(cluster, rng))
+    finally:
+        worker.faults.release(condition)
+    return Blow(worker.name, disabled=[worker] if condition == "hang" else [])
+
+
+def _a_link(kind: LinkKind, cluster: Cluster, rng: random.Random) -> Link:
+    targets = [*cluster.coordinators, *cluster.decode, *(cluster.prefill if kind == "control" else ())]
+    names = {node.name for node in targets}
+    return rng.choice([link for link in cluster.links if link.kind == kind and link.target in names])
+
+
+async def _reset(kind: LinkKind, cluster: Cluster, rng: random.Random) -> Blow:
+    link = _a_link(kind, cluster, rng)
+    return Blow(f"{link.source}>{link.target}", landed=link.proxy.reset() > 0)
+
+
+async def _degrade(how: str, kind: LinkKind, cluster: Cluster, rng: random.Random) -> Blow:
+    link = _a_link(kind, cluster, rng)
+    proxy, length_s = link.proxy, rng.uniform(0.5, 2.0)
+    direction: Direction = "both"
+    if how == "partition":
+        direction = "up" if rng.random() < 0.5 else "down"
+        length_s = _LONG_PARTITION_S if rng.random() < 0.15 else _around_timeout_s(cluster, rng)
+    before_bytes = proxy.offered_bytes(direction)
+    if how == "partition":
+        proxy.partition(direction)
+    elif how == "delay":
+        proxy.delay(rng.uniform(0.02, 0.3))
+    else:
+        proxy.cap(rng.uniform(1, 10) * (100e3 if kind == "state" else 5e3))
+    try:
+        await asyncio.sleep(length_s)
+        landed = proxy.offered_bytes(direction) > before_bytes
+    finally:
+        proxy.heal()
+    return Blow(f"{link.source}>{link.target}" + ("" if direction == "both" else f" {direction}"), landed)
+
+
+async def _arm(fault: str, roles: Sequence[str], cluster: Cluster, rng: random.Random) -> Blow:
+    """Arms every worker of one role, since the planner may leave any one of them idle. The first to strike ends it."""
+    role, section = rng.choice(roles), rng.randrange(3)
+    workers = [worker for worker in cluster.workers if worker.options["role"] == role]
+    tickets = {worker: worker.faults.arm(fault, section=section) for worker in workers}
+    armed_s, limit_s = time.monotonic(), _REAL_ARMED_S if cluster.settings.model else _TINY_ARMED_S
+
+    def struck() -> list[WorkerNode]:
+        return [worker for worker, ticket in tickets.items() if worker.faults.has_landed(ticket)]
+
+    try:
+        while not struck() and time.monotonic() - armed_s < limit_s:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    finally:
+        for worker, ticket in tickets.items():
+            worker.faults.disarm(ticket)
+    return Blow(_names(struck() or workers), bool(struck()), time.monotonic() - armed_s)
+
+
+_on = functools.partial
+_LINKS: tuple[LinkKind, ...] = ("client", "control", "state")
+
+KINDS: dict[str, Kind] = {
+    "kill": Kind("process", _on(_kill, _a_worker, 2.0)),
+    "restart": Kind("process", _on(_kill, _a_worker, 0.0)),
+    "freeze": Kind("process", _on(_freeze, _a_worker)),
+    "drain": Kind("process", _on(_drain, _a_worker)),
+    "hang": Kind("process", _on(_hold, "hang", True)),
+    "slow": Kind("process", _on(_hold, "slow", 0.02)),
+    "kill_decoders": Kind("process", _on(_kill, lambda cluster, _: cluster.decode, 1.0)),
+    "kill_workers": Kind("process", _on(_kill, lambda cluster, _: cluster.workers, 0.0)),
+    "coordinator_kill": Kind("process", _on(_kill, _a_coordinator, 1.0)),
+    "coordinator_freeze": Kind("process", _on(_freeze, _a_coordinator)),
+    "coordinator_drain": Kind("process", _on(_drain, _a_coordinator)),
+    **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},
+    **{
+        f"{link}_{how}": Kind("network", _on(_degrade, how, link))
+        for link in _LINKS
+        for how in ("partition", "delay", "cap")
+    },
+    **{name: Kind("state", _on(_arm, name, ["prefill"])) for name in (*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)},
+    **{name: Kind("state", _on(_arm, name, ["prefill", "decode"])) for name in ENGINE_FAULTS},
+}

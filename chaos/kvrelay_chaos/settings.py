@@ -1,0 +1,40 @@
+"""What one run is asked to do. The flags of `kvrelay chaos` have the same names."""
+
+from dataclasses import dataclass
+
+# On tiny models rounding moves a logit by at most 0.0024, and a wrong state by at least 0.069.
+TINY_TOLERANCE = 0.005
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    seed: int = 0
+    # The faults go on until all three are reached.
+    duration: float = 60.0
+    requests: int = 1
+    faults: int = 1
+    # Without a model, the run writes a tiny one of this family.
+    model: str | None = None
+    family: str = "llama"
+    exact: bool = False
+    # Names from faults.KINDS. Empty means all.
+    only: tuple[str, ...] = ()
+    prefill: int = 2
+    decode: int = 2
+    clients: int = 8
+    threads: int = 1
+    same_weights: bool = False
+    worker_timeout: float = 2.0
+    # The longest wait for any one thing that a sound cluster does by itself.
+    patience: float = 120.0
+    # A name from sabotage.DEFENCES.
+    sabotage: str | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        """On real weights no tolerance tells rounding from a wrong page."""
+        return self.exact or self.model is not None
+
+    @property
+    def tolerance(self) -> float:
+        return 0.0 if self.is_exact else TINY_TOLERANCE
