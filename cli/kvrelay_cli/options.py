@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -103,7 +102,7 @@ server = together(
 
 engine = together(
     flag("--alias", "The name that clients call the model. By default, that of its file or repository."),
-    flag("--chat-template", "A Jinja file to use in place of the model's.", type=click.Path(path_type=Path)),
+    flag("--chat-template", "A Jinja file to use in place of the model's.", type=click.Path()),
     flag("--threads", "Threads per worker. By default, its share of the cores.", type=click.IntRange(1, 512)),
     flag(
         "--ctx",

@@ -67,8 +67,12 @@ class _Call:
 
         self._tasks.append(asyncio.create_task(report_failure()))
 
+    def _free_slot(self) -> Awaitable[None]:
+        """Awaited before a stream ends in order, so that its end tells the coordinator that the slot is free."""
+        return self._runtime.thread.call(self._runtime.scheduler.end, self.job)
+
     async def _close(self) -> None:
-        self._runtime.thread.call(self._runtime.scheduler.end, self.job)
+        self._free_slot()
         await cancel(*self._tasks)
 
 
@@ -106,8 +110,7 @@ class DecodeCall(_Call):
             await reply(wpb.DecodeResponse(grant=grant))
             async for response in self._responses():
                 await reply(response)
-            # So that the end of the stream tells the coordinator that the slot is free.
-            await runtime.thread.call(runtime.scheduler.end, job)
+            await self._free_slot()
         finally:
             self._inboxes.pop(job.lease, None)
             if job.staging:
@@ -176,6 +179,7 @@ class PrefillCall(_Call):
                 elif isinstance(event, wpb.Sent):
                     await reply(wpb.PrefillResponse(sent=event))
             await reply(wpb.PrefillResponse(manifest=event))
+            await self._free_slot()
         finally:
             await self._close()
 

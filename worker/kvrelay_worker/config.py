@@ -1,7 +1,6 @@
 """A worker's settings. The command line's flags have the same names."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 MAX_SLOTS = 255  # llama.cpp has 256 sequences, and one is scratch space
@@ -16,7 +15,7 @@ class WorkerConfig:
     advertise: str | None = None
     id: str | None = None
     alias: str | None = None
-    chat_template: Path | None = None
+    chat_template: str | None = None
     threads: int = 1
     ctx: int | None = None
     slots: int = 8

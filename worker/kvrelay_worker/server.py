@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
@@ -42,7 +43,7 @@ class Parts:
 
 def _read_template(config: WorkerConfig) -> str | None:
     try:
-        return config.chat_template.read_text(encoding="utf-8-sig") if config.chat_template else None
+        return Path(config.chat_template).read_text(encoding="utf-8-sig") if config.chat_template else None
     except (OSError, UnicodeDecodeError) as error:
         raise ModelError(f"cannot read --chat-template {config.chat_template}: {error}") from None
 

@@ -4,7 +4,7 @@ from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError
 from kvrelay_common.faults import Reason
 from kvrelay_coordinator.core.attempt import Abort, Phase, Side
 from kvrelay_coordinator.core.planner import Need, Plan
-from kvrelay_coordinator.core.workers import Backoff
+from kvrelay_coordinator.core.workers import Backoff, WorkerView
 
 _BLAMELESS = {Reason.BUSY, Reason.PREEMPTED, Reason.DRAINING, Reason.NEIGHBOUR_RESET, Reason.SLOW_READER}
 # The request itself could be the cause of these, and each costs other requests too.
@@ -35,8 +35,12 @@ class Recovery:
         if reason in _BLAMELESS:
             return False
         if reason in _HARMFUL or abort.phase is not Phase.HANDING_OFF:
-            worker.backoff.failed(now_s)
-            (need.avoid_decode if worker is plan.decode else need.avoid_prefill).add(worker.address)
+            # Non-finite logits may come from a cache, or from either worker. Only a cold run's point to the workers.
+            if reason is not Reason.NON_FINITE_LOGITS:
+                self._avoid(plan, worker, now_s)
+            elif need.cold:
+                for suspect in filter(None, (plan.decode, plan.prefill)):
+                    self._avoid(plan, suspect, now_s)
             self._count(abort)
         elif plan.prefill:
             plan.prefill.link_backoffs.setdefault(plan.decode.address, Backoff()).failed(now_s)
@@ -49,6 +53,10 @@ class Recovery:
         need.cold |= reason is Reason.NON_FINITE_LOGITS
         # A resend that fails as well may be resending a damaged page.
         return reason is Reason.NON_FINITE_LOGITS or (reason is Reason.BAD_CHECKSUM and self._failed_handoffs > 1)
+
+    def _avoid(self, plan: Plan, worker: WorkerView, now_s: float) -> None:
+        worker.backoff.failed(now_s)
+        (self._need.avoid_decode if worker is plan.decode else self._need.avoid_prefill).add(worker.address)
 
     def _count(self, abort: Abort) -> None:
         self._failures += 1
