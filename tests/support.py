@@ -92,3 +92,19 @@ class Pair:
         self.coordinator.wait_idle()
         for node in (self.prefill, self.decode, self.coordinator):
             assert "Traceback" not in node.log(), node.log()
+
+
+def reasons(answer):
+    return [fallback.reason for fallback in answer.trace.fallbacks]
+
+
+def read_tokens(stream, count):
+    """Reads until at least `count` tokens have come."""
+    seen = 0
+    while seen < count:
+        seen += len(next(stream).tokens)
+
+
+def text_tokens(text):
+    """As the tiny models tokenize it, without the BOS."""
+    return [tiny_models.N_VOCAB - 1 if byte == 32 else tiny_models.FIRST_BYTE + byte for byte in text.encode()]

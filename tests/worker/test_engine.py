@@ -1,0 +1,70 @@
+"""The engine's guards, its placement flags, and the watchdog."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from kvrelay_worker.engine import library
+from kvrelay_worker.engine.context import Run
+from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.weights import Placement, Weights, model_params
+from kvrelay_worker.errors import EngineError, ModelError
+from kvrelay_worker.scheduler.watchdog import Watchdog
+
+
+def open_engine(path, **options):
+    return Engine(Weights([path]), "digest", EngineOptions(**{"slots": 2, "threads": 1, "ctx": 1024, **options}))
+
+
+def test_calls_that_would_abort_are_errors(tiny):
+    engine = open_engine(tiny())
+    with pytest.raises(EngineError, match="a batch takes"):
+        engine.evaluate([Run(0, [5] * 5000, 0, True)])
+    with pytest.raises(EngineError, match="no sequence 9"):
+        engine.evaluate([Run(9, [5], 0, True)])
+
+
+def test_a_page_must_be_consumed_exactly_and_lie_where_it_says(tiny):
+    engine = open_engine(tiny())
+    engine.evaluate([Run(0, [5] * 100, 0, False)])
+    page = engine.export_page(0, 0, 100)
+    with pytest.raises(EngineError, match=f"read {len(page)} of {len(page) + 8} bytes"):
+        engine.import_page(1, np.concatenate([page, page[:8]]), 0, 100, 100)
+    with pytest.raises(EngineError, match="read 0 of"):
+        engine.import_page(1, page[:-8], 0, 100, 100)
+    with pytest.raises(EngineError, match="outside 256 to 355"):
+        engine.import_page(1, page, 256, 356, 356)
+    engine.import_page(1, page, 0, 100, 100)
+    assert (engine.next_pos(1), engine.holds_cells(1, 100), engine.holds_cells(1, 101)) == (100, True, False)
+
+
+def test_the_fingerprint_covers_state_and_not_placement(tiny):
+    base = open_engine(tiny()).fingerprint_digest
+    assert open_engine(tiny(), slots=3, threads=2, ctx=512).fingerprint_digest == base
+    for options in ({"type_k": "q8_0"}, {"type_v": "q8_0"}, {"exact": True}):
+        assert open_engine(tiny(), **options).fingerprint_digest != base
+
+
+def test_placement_reaches_llama_cpp(monkeypatch):
+    gpus = [library.Device("CUDA0", True, 0x10), library.Device("CUDA1", True, 0x20)]
+    monkeypatch.setattr(library, "devices", lambda: gpus)
+    assert model_params(Placement()).n_gpu_layers == -1  # all
+    params = model_params(Placement(gpu_layers=7, devices=("cuda1", "CUDA0"), tensor_split=(3, 1)))
+    assert (params.n_gpu_layers, params.tensor_split[:3]) == (7, [3, 1, 0])
+    assert ctypes.cast(params.devices, ctypes.POINTER(ctypes.c_size_t))[:3] == [0x20, 0x10, 0]
+    with pytest.raises(ModelError, match="this build has CUDA0, CUDA1"):
+        model_params(Placement(devices=("Metal",)))
+
+
+def test_the_limit_for_a_hang_follows_the_measured_step():
+    watchdog = Watchdog(floor_s=4, token_s=0.001)
+    watchdog.measured(1, 100, 0.01)
+    watchdog.measured(256, 256, 30)
+    watchdog.begin(0, tokens=1, context_tokens=100)
+    assert (watchdog.is_stuck(3.9), watchdog.is_stuck(4.1)) == (False, True)
+    watchdog.begin(0, tokens=256, context_tokens=512)
+    assert (watchdog.is_stuck(299), watchdog.is_stuck(301)) == (False, True)
+    assert watchdog.limit_s(256, 8192) == 4 * 300  # attention has grown since
+    watchdog.end()
+    assert not watchdog.is_stuck(1e9)
