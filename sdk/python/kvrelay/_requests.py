@@ -111,6 +111,9 @@ def _message(message: Json) -> pb.ChatMessage:
     for name in ("function_call", "audio"):
         if message.get(name):
             raise ValueError(f"{name} is not supported")
+    # Else a misspelt key would make an empty question, and get an answer.
+    if "content" not in message and message.get("role") in ("system", "developer", "user"):
+        raise KeyError("content")
     return pb.ChatMessage(
         role=_text(message, "role", required=True),
         content=_content(message.get("content")),
