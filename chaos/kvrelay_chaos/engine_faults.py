@@ -1,6 +1,6 @@
 """An engine that misbehaves when told to.
 
-Armed, once each: the names in ENGINE_FAULTS, and "zeroed_page", which no check in the cluster can see.
+Armed, once each: the names in ENGINE_FAULTS and SUBTLE_FAULTS, and "zeroed_page", which no check in the cluster can see.
 Held: "slow" (seconds added to each step), "hang", and "fatal_token" (the process dies when it evaluates that id).
 """
 
@@ -8,7 +8,7 @@ import os
 import signal
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,10 +19,12 @@ from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
 ENGINE_FAULTS = ("restore_fails", "restore_lies", "nan_page", "step_fails", "clear_fails")
+# One NaN in a page. Quantized weights round their inputs to integers, which can turn it into a finite, wrong number.
+SUBTLE_FAULTS = ("nan_value",)
 
 
-def _fill_rows(page: Blob, n_tokens: int, byte: int) -> None:
-    """Overwrites all K and V of a page, and leaves the layout around them valid."""
+def _rows(page: Blob, n_tokens: int) -> Iterator[Blob]:
+    """Views of each layer's K, and then of each layer's V, without the layout around them."""
     for cell_bytes in (12, 24):  # the larger with M-RoPE
         offset = 16 + n_tokens * cell_bytes
         transposed, layers = struct.unpack_from("<II", page.data, offset)
@@ -31,7 +33,7 @@ def _fill_rows(page: Blob, n_tokens: int, byte: int) -> None:
             for _ in range(2 * layers):
                 (row_bytes,) = struct.unpack_from("<Q", page.data, offset + 4)
                 offset += 12 + n_tokens * row_bytes
-                page[offset - n_tokens * row_bytes : offset] = byte
+                yield page[offset - n_tokens * row_bytes : offset]
             return
     raise ValueError("the page has a layout that the harness does not know")
 
@@ -55,9 +57,11 @@ class FaultyEngine(Engine):
 
     def export_page(self, slot: int, start: int, end: int) -> Blob:
         page = super().export_page(slot, start, end)
-        if len(page) and (taken := self._switchboard.take("nan_page", "zeroed_page")):
+        if len(page) and (taken := self._switchboard.take("nan_page", "nan_value", "zeroed_page")):
             page = np.array(page)
-            _fill_rows(page, end - start, 0xFF if taken[0] == "nan_page" else 0)
+            rows = list(_rows(page, end - start))
+            for values in [rows[-1][-2:]] if taken[0] == "nan_value" else rows:
+                values[:] = 0 if taken[0] == "zeroed_page" else 0xFF
         return page
 
     def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:

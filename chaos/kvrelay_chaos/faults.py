@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
-from kvrelay_chaos.engine_faults import ENGINE_FAULTS
+from kvrelay_chaos.engine_faults import ENGINE_FAULTS, SUBTLE_FAULTS
 from kvrelay_chaos.frame_faults import FRAME_FAULTS, GROSS_FAULTS, LOGITS_FAULTS
 from kvrelay_chaos.proxy import Direction
 from kvrelay_chaos.rig import Node, WorkerNode
@@ -167,5 +167,5 @@ KINDS: dict[str, Kind] = {
         for how in ("partition", "delay", "cap")
     },
     **{name: Kind("state", _on(_arm, name, ["prefill"])) for name in (*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)},
-    **{name: Kind("state", _on(_arm, name, ["prefill", "decode"])) for name in ENGINE_FAULTS},
+    **{name: Kind("state", _on(_arm, name, ["prefill", "decode"])) for name in (*ENGINE_FAULTS, *SUBTLE_FAULTS)},
 }

@@ -12,7 +12,7 @@ from kvrelay_chaos.faults import KINDS
 from kvrelay_chaos.history import Fault, History
 from kvrelay_chaos.rig import WorkerNode
 
-# The calm before each fault of a lane, in seconds. A restart takes a core for a second or two, so processes get the most.
+# The calm before each fault of a lane. A restart takes a core for a second or two, so processes get the most.
 _CALM_S = {"process": (1.5, 4.0), "network": (0.5, 2.0), "state": (0.3, 1.5)}
 
 

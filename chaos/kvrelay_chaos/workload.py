@@ -24,7 +24,7 @@ _SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": _SCHEMA}}]
-_WEIGHTS = {"short": 3, "long": 3, "shared": 3, "chat": 2, "stop": 3, "schema": 2, "tools": 1, "choices": 2, "essay": 2}
+_WEIGHTS = {"short": 3, "long": 3, "shared": 3, "chat": 2, "stop": 3, "schema": 1, "tools": 1, "choices": 2, "essay": 1}
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Workload:
         elif kind == "choices":
             options |= {"n": rng.randint(2, 3), "temperature": 1.0}
         elif kind == "essay":  # it outgrows the room that it was admitted with, which leads to preemption
-            options |= {"max_tokens": rng.randint(150, 400), "ignore_eos": True}
+            options |= {"max_tokens": rng.randint(130, 300), "ignore_eos": True}
         ask = Ask(kind, options, follow_ups=rng.randint(1, 2) if kind == "chat" else 0)
         if (luck := rng.random()) < 0.1:
             stall_s = rng.uniform(0.3, 2.0) if luck < 0.04 else 0.0

@@ -54,7 +54,7 @@ def _summary(report: "Report", settings: Settings) -> str:
     standard = "bit for bit"
     if settings.tolerance:
         standard = (
-            f"within {settings.tolerance:g} (largest drift {report.largest_drift:.4f}, "
+            f"within {settings.tolerance:g} (largest drift {report.largest_drift:.2g}, "
             f"{report.undecided_tokens} draws too close to call)"
         )
     totals = [
