@@ -1,6 +1,6 @@
 """An engine that misbehaves when told to.
 
-Armed, once each: the names in ENGINE_FAULTS and SUBTLE_FAULTS, and "zeroed_page", which no check in the cluster can see.
+Armed, once each: ENGINE_FAULTS, SUBTLE_FAULTS, and "zeroed_page", which no check in the cluster can see.
 Held: "slow" (seconds added to each step), "hang", and "fatal_token" (the process dies when it evaluates that id).
 """
 

@@ -12,6 +12,7 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_chaos.history import Answer, Request
+from kvrelay_chaos.window_reference import WindowReference
 from kvrelay_chaos.workload import CONTEXT_TOKENS
 from kvrelay_coordinator.output import Transcript
 from kvrelay_worker.engine.context import Logits
@@ -54,7 +55,8 @@ class Oracle:
         self._weights, self._tolerance = Weights(model.paths), tolerance
         self.vocabulary = self._weights.vocabulary
         self._prompter = Prompter(self.vocabulary, None)
-        self.reference = Reference(self._weights, CONTEXT_TOKENS, threads=threads)
+        kind = WindowReference if self._weights.window_tokens and not tolerance else Reference
+        self.reference = kind(self._weights, CONTEXT_TOKENS, threads=threads)
         self.checked_tokens = self.undecided_tokens = 0
         self.largest_drift = 0.0
 
