@@ -19,8 +19,12 @@ from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
 ENGINE_FAULTS = ("restore_fails", "restore_lies", "nan_page", "step_fails", "clear_fails")
-# One NaN in a page. Quantized weights round their inputs to integers, which can turn it into a finite, wrong number.
-SUBTLE_FAULTS = ("nan_value",)
+SUBTLE_FAULTS = (
+    # One NaN in a page. Quantized weights round their inputs to integers, which can make it a finite, wrong number.
+    "nan_value",
+    # A page turns to NaN after every check of its bytes, so only the logits can show it.
+    "nan_restore",
+)
 
 
 def _rows(page: Blob, n_tokens: int) -> Iterator[Blob]:
@@ -68,6 +72,10 @@ class FaultyEngine(Engine):
         taken = self._switchboard.take("restore_fails", "restore_lies") if len(blob) else None
         if taken and taken[0] == "restore_lies":
             return
+        if len(blob) and not taken and self._switchboard.take("nan_restore"):
+            blob = np.array(blob)
+            for values in _rows(blob, end - start):
+                values[:] = 0xFF
         super().import_page(slot, blob, start, end, keep)
         if taken:
             raise EngineError("an injected failure halfway through a restore")

@@ -8,7 +8,7 @@ import functools
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
@@ -22,6 +22,7 @@ Victims = Callable[[Cluster, random.Random], Sequence[Node]]
 
 # Longer than gRPC's keepalive takes to give a connection up.
 _LONG_PARTITION_S = 11.0
+_CRAWL_S, _CRAWL_STEP_S = 0.5, 0.015
 _TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
 
 
@@ -29,7 +30,7 @@ _TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
 class Blow:
     target: str
     landed: bool = True
-    # How long it lay armed before it struck.
+    # How long it took to strike.
     after_s: float = 0.0
     disabled: Sequence[Node] = field(default=())
 
@@ -145,21 +146,39 @@ async def _arm(fault: str, roles: Sequence[str], cluster: Cluster, rng: random.R
     return Blow(_names(struck() or workers), bool(struck()), time.monotonic() - armed_s)
 
 
+def _midstream(strike: Callable[..., Awaitable[Blow]], *arguments: object) -> Kind:
+    """A tiny model answers in milliseconds. Slowed just before the blow, its streams are under way when that falls."""
+
+    async def aimed(cluster: Cluster, rng: random.Random) -> Blow:
+        started_s = time.monotonic()
+        for worker in cluster.decode:
+            worker.faults.hold("slow", _CRAWL_STEP_S)
+        try:
+            await asyncio.sleep(_CRAWL_S)
+        finally:
+            for worker in cluster.decode:
+                worker.faults.release("slow")
+        after_s = time.monotonic() - started_s
+        return replace(await strike(*arguments, cluster, rng), after_s=after_s)
+
+    return Kind("process", aimed)
+
+
 _on = functools.partial
 _LINKS: tuple[LinkKind, ...] = ("client", "control", "state")
 
 KINDS: dict[str, Kind] = {
-    "kill": Kind("process", _on(_kill, _a_worker, 2.0)),
-    "restart": Kind("process", _on(_kill, _a_worker, 0.0)),
-    "freeze": Kind("process", _on(_freeze, _a_worker)),
-    "drain": Kind("process", _on(_drain, _a_worker)),
-    "hang": Kind("process", _on(_hold, "hang", True)),
+    "kill": _midstream(_kill, _a_worker, 2.0),
+    "restart": _midstream(_kill, _a_worker, 0.0),
+    "freeze": _midstream(_freeze, _a_worker),
+    "drain": _midstream(_drain, _a_worker),
+    "hang": _midstream(_hold, "hang", True),
     "slow": Kind("process", _on(_hold, "slow", 0.02)),
-    "kill_decoders": Kind("process", _on(_kill, lambda cluster, _: cluster.decode, 1.0)),
-    "kill_workers": Kind("process", _on(_kill, lambda cluster, _: cluster.workers, 0.0)),
-    "coordinator_kill": Kind("process", _on(_kill, _a_coordinator, 1.0)),
-    "coordinator_freeze": Kind("process", _on(_freeze, _a_coordinator)),
-    "coordinator_drain": Kind("process", _on(_drain, _a_coordinator)),
+    "kill_decoders": _midstream(_kill, lambda cluster, _: cluster.decode, 1.0),
+    "kill_workers": _midstream(_kill, lambda cluster, _: cluster.workers, 0.0),
+    "coordinator_kill": _midstream(_kill, _a_coordinator, 1.0),
+    "coordinator_freeze": _midstream(_freeze, _a_coordinator),
+    "coordinator_drain": _midstream(_drain, _a_coordinator),
     **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},
     **{
         f"{link}_{how}": Kind("network", _on(_degrade, how, link))
