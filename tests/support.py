@@ -108,3 +108,8 @@ def read_tokens(stream, count):
 def text_tokens(text):
     """As the tiny models tokenize it, without the BOS."""
     return [tiny_models.N_VOCAB - 1 if byte == 32 else tiny_models.FIRST_BYTE + byte for byte in text.encode()]
+
+
+def other_than(token, step=1):
+    """A list of one token, which is not `token`."""
+    return [(token - tiny_models.FIRST_BYTE + step) % 256 + tiny_models.FIRST_BYTE]

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-_COMMANDS = ("demo", "up", "worker", "coordinator", "generate", "chat", "status", "verify", "chaos")
+_COMMANDS = ("demo", "up", "worker", "coordinator", "generate", "chat", "status", "state", "verify", "chaos")
 
 
 class _Commands(click.Group):

@@ -86,7 +86,7 @@ def _seconds(text: str) -> float:
 ADDRESS = Parsed("host:port", _address)
 ADDRESSES = Parsed("host:port,...", lambda text: tuple(dict.fromkeys(map(_address, _items(text)))))
 SIZE = Parsed("size", _size)
-SIZE_FLAGS = ("cache_ram",)
+SIZE_FLAGS = ("cache_ram", "cache_disk")
 SECONDS = Parsed("seconds", _seconds)
 
 _MODEL_HELP = "A GGUF file, or hf:org/repo[:quant] for a GGUF or Llama safetensors repository on Hugging Face."
@@ -123,6 +123,10 @@ engine = together(
         "RAM for cached state; a bare number is MiB.",
         type=SIZE,
         default=f"{WorkerConfig.cache_ram >> 30}G",
+    ),
+    flag("--cache-dir", "A folder for cached state that survives a restart.", type=click.Path(file_okay=False)),
+    flag(
+        "--cache-disk", "The most that each worker keeps there.", type=SIZE, default=f"{WorkerConfig.cache_disk >> 30}G"
     ),
     flag(
         "--checkpoint-every",
@@ -177,9 +181,16 @@ routing = together(
 )
 
 
-sampling = together(
+raw = flag("--raw", "Send the prompt as it is, without the chat template.", is_flag=True)
+
+prompting = together(
     flag("--model", "The model's name, if the cluster serves several."),
     flag("--system", "A system message."),
+    flag("--cache-salt", "Requests share cached state only if this is equal."),
+)
+
+sampling = together(
+    prompting,
     flag("--max-tokens", "The longest answer. By default, until the context is full.", type=int),
     flag("--temperature", "0 is greedy. By default, 1.", type=float),
     flag("--top-k", "Keep only this many most likely tokens.", type=int),

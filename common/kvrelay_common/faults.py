@@ -14,9 +14,11 @@ class Reason(StrEnum):
     TRUNCATED = "truncated"
     BAD_LOGITS = "bad_logits"
     NON_FINITE_LOGITS = "non_finite_logits"
+    NON_FINITE_STATE = "non_finite_state"
     RESTORE_FAILED = "restore_failed"
     RECEIPT_MISMATCH = "receipt_mismatch"
     LINK_FAILED = "link_failed"
+    PULL_FAILED = "pull_failed"
     # A worker failed.
     PREFILL_LOST = "prefill_lost"
     DECODE_LOST = "decode_lost"

@@ -16,6 +16,7 @@ from kvrelay_coordinator.choice import Choice
 from kvrelay_coordinator.core.attempt import Abort, Action, Attempt, Commit, Expected, PrefillHere, Release, Side
 from kvrelay_coordinator.core.queue import Placement
 from kvrelay_coordinator.core.recovery import Recovery
+from kvrelay_coordinator.core.workers import WorkerView
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Connection, Fleet, WorkerLostError, describe
 
@@ -31,7 +32,8 @@ class Driver:
         self._decode = fleet.connections[plan.decode.address]
         fingerprint, prompt = plan.decode.fingerprint, choice.need.prompt
         self._work = choice.work(fleet.coordinator_id, fingerprint)
-        expected = Expected(fingerprint, prompt.n_tokens, prompt.keys(fingerprint)[-1])
+        self._work.source_address = plan.source.peer_address if plan.source else ""
+        expected = Expected(fingerprint, prompt.n_tokens, prompt.under(fingerprint).pages[-1])
         self._attempt = Attempt(expected, remote=plan.prefill is not None)
         self._commands: asyncio.Queue[wpb.DecodeRequest | None] = asyncio.Queue()
         self._outcome: asyncio.Future[Abort | None] = asyncio.get_running_loop().create_future()
@@ -119,7 +121,9 @@ class Driver:
         elif kind == "progress":
             self._on_progress(Side.DECODE, event.progress)
         elif kind == "fallback":
-            self._choice.fall_back(Fault.from_proto(event.fallback), self._plan.decode.id)
+            self._on_fallback(event.fallback, self._plan.decode)
+        elif kind == "pulled":
+            self._choice.tracer.sent(event.pulled)
         self._act(self._attempt.on_decode(event))
 
     def _on_prefill(self, event: wpb.PrefillResponse) -> None:
@@ -129,8 +133,13 @@ class Driver:
         elif kind == "sent":
             self._choice.tracer.sent(event.sent)
         elif kind == "fallback":
-            self._choice.fall_back(Fault.from_proto(event.fallback), self._placement.prefiller.id)
+            self._on_fallback(event.fallback, self._placement.prefiller)
         self._act(self._attempt.on_prefill(event))
+
+    def _on_fallback(self, fallback: wpb.Fault, worker: WorkerView) -> None:
+        self._choice.fall_back(Fault.from_proto(fallback), worker.id)
+        if fallback.reason == Reason.PULL_FAILED and self._plan.source:
+            self._plan.source.link_to(worker).failed(time.monotonic())
 
     def _on_progress(self, side: Side, progress: wpb.PrefillProgress) -> None:
         done_tokens = self._choice.tracer.progress(side, progress, time.monotonic())

@@ -1,5 +1,6 @@
 """The public gRPC service."""
 
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -29,6 +30,14 @@ class InferenceService:
     @typed_errors
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         return await self._relay.detokenize(request)
+
+    @typed_errors
+    async def SaveState(self, request: pb.SaveStateRequest, context: Context) -> None:
+        await self._relay.save_state(request, lambda record: context.write(pb.SaveStateResponse(record=record)))
+
+    @typed_errors
+    async def LoadState(self, requests: AsyncIterator[pb.LoadStateRequest], context: Context) -> pb.LoadStateResponse:
+        return await self._relay.load_state(request.record async for request in requests)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._relay.models())

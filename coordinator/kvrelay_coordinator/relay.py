@@ -6,14 +6,21 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
-from kvrelay.errors import AttemptsExhaustedError, KvrelayError, OverloadedError, UnavailableError, from_rpc_error
+from kvrelay.errors import (
+    AttemptsExhaustedError,
+    InvalidRequestError,
+    KvrelayError,
+    OverloadedError,
+    UnavailableError,
+    from_rpc_error,
+)
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.process import cancel
@@ -27,6 +34,7 @@ from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Fleet, WorkerLostError
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.runner import Runner
+from kvrelay_coordinator.saved_state import SavedState
 
 if TYPE_CHECKING:
     from kvrelay.v1.worker_pb2_grpc import WorkerServiceAsyncStub
@@ -57,6 +65,7 @@ class Relay:
         self._dispatcher = Dispatcher(fleet, config)
         self._counters = Counters()
         self._numbers = itertools.count()
+        self._saved = SavedState(fleet, self._dispatcher, self._numbers)
         self._admitting = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -102,6 +111,26 @@ class Relay:
         with self._admission():
             spelled = await self._spell(await self._pin(request.model), list(request.tokens))
         return pb.DetokenizeResponse(text=spelled.text, pieces=[token.piece for token in spelled.tokens])
+
+    async def save_state(
+        self, request: pb.SaveStateRequest, write: Callable[[pb.StateRecord], Awaitable[None]]
+    ) -> None:
+        as_generate = pb.GenerateRequest(prompts=[request.prompt], cache_salt=request.cache_salt)
+        validation.check_request(as_generate)
+        with self._admission():
+            pin = await self._pin(request.model)
+            prepared = await self._prepare(pin, wpb.PrepareRequest(prompt=request.prompt))
+            validation.token_budget(as_generate, request.prompt, len(prepared.tokens), pin.context_tokens)
+            need = Need(pin, PromptKeys(prepared.tokens, request.cache_salt), 1, local_only=True)
+            await self._saved.save(need, prepared.last_turn_tokens, write)
+
+    async def load_state(self, records: AsyncIterator[pb.StateRecord]) -> pb.LoadStateResponse:
+        first = await anext(records, pb.StateRecord())
+        if not first.HasField("header"):
+            raise InvalidRequestError("saved state must start with its header", field="state")
+        with self._admission():
+            await self._wait_for(lambda: self.is_ready or None)
+            return await self._saved.load(self._saved.need_for(first.header), records)
 
     @asynccontextmanager
     async def generate(self, request: pb.GenerateRequest) -> AsyncIterator[Generation]:
@@ -190,11 +219,14 @@ class Relay:
         return admitted, choices
 
     async def _pin(self, model: str, weights: str = "") -> Pin:
+        return await self._wait_for(lambda: catalog.pin(model, weights, self._fleet.views))
+
+    async def _wait_for(self, look: Callable[[], T | None]) -> T:
         try:
             async with asyncio.timeout(self._config.worker_wait):
-                while (pin := catalog.pin(model, weights, self._fleet.views)) is None:
+                while (found := look()) is None:
                     await self._fleet.changed()
-                return pin
+                return found
         except TimeoutError:
             states = ", ".join(f"{view.id or view.address} is {view.state}" for view in self._fleet.views[:8])
             raise UnavailableError(f"no worker was ready within {self._config.worker_wait:g} s: {states}") from None

@@ -74,4 +74,6 @@ class Runner:
         if need.pin.covers(worker.view):
             # A worker that misses this finds the same fault itself, and evicts the pages then.
             with suppress(WorkerLostError, grpc.aio.AioRpcError):
-                await worker.ask(worker.stub.Evict(wpb.EvictRequest(keys=need.prompt.keys(worker.view.fingerprint))))
+                await worker.ask(
+                    worker.stub.Evict(wpb.EvictRequest(keys=need.prompt.under(worker.view.fingerprint).pages))
+                )

@@ -26,7 +26,7 @@ CAUGHT_AS = [
     ("prefill", "nan_logits", "non_finite_logits"),
     ("prefill", "infinite_logits", "non_finite_logits"),
     ("prefill", "forged_section", "receipt_mismatch"),
-    ("prefill", "nan_page", "non_finite_logits"),
+    ("prefill", "nan_page", "non_finite_state"),
     ("decode", "restore_fails", "restore_failed"),
     ("decode", "restore_lies", "restore_failed"),
 ]

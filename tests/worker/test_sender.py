@@ -33,16 +33,16 @@ def test_the_source_is_never_more_than_a_few_pages_ahead():
             yield Outgoing(Section.of(PAGE, chain, 256 * (index + 1), np.zeros(1000, np.uint8)), wpb.OP_STATE_PUT)
 
     async def send():
-        listener, links, reports = Listener("127.0.0.1:0", []), Links(), []
+        listener, links, reports = Listener("127.0.0.1:0", []), Links("off"), []
         add_WorkerServiceServicer_to_server(SlowReceiver(), listener.server)
         await listener.server.start()
         async with links.use(listener.address) as link:
             await Sender(link, Encoder(b"L", b"F"), "off", reports.append).send(pages())
         await links.close()
         await listener.server.stop(None)
-        return reports[-1]
+        return sum(report.state_bytes for report in reports)
 
-    assert asyncio.run(send()).state_bytes == 40 * 1000
+    assert asyncio.run(send()) == 40 * 1000
     assert max(leads) == WINDOW_SECTIONS + 1
 
 

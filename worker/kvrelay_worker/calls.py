@@ -12,12 +12,11 @@ from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_common.process import cancel
 from kvrelay_worker.engine.sampler import Sampler
 from kvrelay_worker.engine.vocabulary import Vocabulary
-from kvrelay_worker.loader import start_prefill
+from kvrelay_worker.prefill import start_prefill
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Job, Recomputed, Sampled
-from kvrelay_worker.state.sections import PAGE, Section
+from kvrelay_worker.state.sections import CHECKPOINT, PAGE, Section
 from kvrelay_worker.transfer.frames import Encoder
-from kvrelay_worker.transfer.links import Compression, Links
 from kvrelay_worker.transfer.receiver import Inbox
 from kvrelay_worker.transfer.sender import WINDOW_SECTIONS, Outgoing, Sender
 
@@ -119,11 +118,14 @@ class DecodeCall(_Call):
 
     async def _obey(self, commands: AsyncIterator[wpb.DecodeRequest]) -> None:
         async for command in commands:
-            if command.HasField("commit") and self.job.staging:
-                self._runtime.cache.settle(self.job.staging, publish=True)
+            if command.HasField("commit") and self.job.staging and not self._opening.local:
+                cache = self._runtime.cache
+                cache.settle(self.job.staging, publish=True)
+                kept = cache.match(self.job.chain, self.job.n_prompt, self._runtime.reuse)
+                self._deliver(wpb.Committed(cached_tokens=kept.n_tokens))
             elif command.HasField("prefill_here") and (inbox := self._inboxes.pop(self.job.lease, None)):
                 await cancel(inbox.priming)
-                self.job.staging = None
+                self._opening.local, self.job.staging = True, None
                 self._spawn(start_prefill(self._runtime, self.job))
             elif command.HasField("prefill_here"):
                 raise Fault(Reason.STALE_LEASE, "the slot is already being filled")
@@ -144,6 +146,10 @@ class DecodeCall(_Call):
                 yield wpb.DecodeResponse(progress=event.progress)
             elif isinstance(event, wpb.Receipt):
                 yield wpb.DecodeResponse(receipt=event)
+            elif isinstance(event, wpb.Committed):
+                yield wpb.DecodeResponse(committed=event)
+            elif isinstance(event, wpb.Sent):
+                yield wpb.DecodeResponse(pulled=event)
             elif isinstance(event, Recomputed):
                 yield wpb.DecodeResponse(fallback=event.fault.to_proto())
             elif isinstance(event, Fault):
@@ -151,11 +157,9 @@ class DecodeCall(_Call):
 
 
 class PrefillCall(_Call):
-    def __init__(
-        self, runtime: Runtime, request: wpb.PrefillRequest, links: Links, mode: Compression, encoder: Encoder
-    ) -> None:
+    def __init__(self, runtime: Runtime, request: wpb.PrefillRequest, encoder: Encoder) -> None:
         super().__init__(runtime, request.work)
-        self._request, self._links, self._mode, self._encoder = request, links, mode, encoder
+        self._request, self._encoder = request, encoder
         self._advances: asyncio.Queue[Advanced] = asyncio.Queue()
         self._manifest = wpb.StateSummary(fingerprint=request.work.fingerprint)
 
@@ -164,14 +168,21 @@ class PrefillCall(_Call):
             self._advances.put_nowait(event)
         super()._deliver(event)
 
-    async def run(self, reply: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
+    async def run(self, write: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
         """Starts with the slot granted."""
+        turn = asyncio.Lock()
+
+        async def reply(response: wpb.PrefillResponse) -> None:
+            async with turn:
+                await write(response)
+
         try:
             self._spawn(start_prefill(self._runtime, self.job))
-            self._spawn(self._send())
+            self._spawn(self._send() if self._request.decode_address else self._send_back(reply))
             while not isinstance(event := await self._events.get(), wpb.Manifest):
                 if isinstance(event, Fault):
-                    raise event
+                    await reply(wpb.PrefillResponse(fault=event.to_proto()))
+                    return
                 if isinstance(event, Advanced):
                     await reply(wpb.PrefillResponse(progress=event.progress))
                 elif isinstance(event, Recomputed):
@@ -184,8 +195,16 @@ class PrefillCall(_Call):
             await self._close()
 
     async def _send(self) -> None:
-        async with self._links.use(self._request.decode_address) as link:
-            await Sender(link, self._encoder, self._mode, self._deliver).send(self._outgoing())
+        links = self._runtime.links
+        async with links.use(self._request.decode_address) as link:
+            await Sender(link, self._encoder, links.compression, self._deliver).send(self._outgoing())
+        self._deliver(wpb.Manifest(state=self._manifest))
+
+    async def _send_back(self, reply: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
+        compress = self._runtime.links.compression != "off"
+        async for section, _ in self._outgoing():
+            for frame in self._encoder.frames(section, wpb.OP_STATE_PUT, compress=compress):
+                await reply(wpb.PrefillResponse(frame=frame))
         self._deliver(wpb.Manifest(state=self._manifest))
 
     async def _outgoing(self) -> AsyncIterator[Outgoing]:
@@ -202,14 +221,15 @@ class PrefillCall(_Call):
         manifest.next_pos = self.job.next_pos
 
     async def _sections(self) -> AsyncIterator[Section]:
-        """Each page that the peer lacks, as soon as it is whole; then the checkpoint and logits taken there."""
-        n_prompt = self.job.n_prompt
-        sent_tokens = min(self._request.grant.held_pages * PAGE_TOKENS, page_start(n_prompt))
-        while sent_tokens < n_prompt:
+        """Each page that the peer lacks, as soon as it is whole, and the checkpoints among them; at last the logits."""
+        runtime, job = self._runtime, self.job
+        held_tokens = sent_tokens = min(self._request.grant.held_pages * PAGE_TOKENS, page_start(job.n_prompt))
+        resumed = False
+        while sent_tokens < job.n_prompt:
             advanced = await self._advances.get()
-            ends = list(range(sent_tokens + PAGE_TOKENS, min(advanced.n_tokens + 1, n_prompt), PAGE_TOKENS))
-            if advanced.n_tokens == n_prompt:
-                ends.append(n_prompt)
+            ends = list(range(sent_tokens + PAGE_TOKENS, min(advanced.n_tokens + 1, job.n_prompt), PAGE_TOKENS))
+            if advanced.n_tokens == job.n_prompt:
+                ends.append(job.n_prompt)
             fetching: deque[Awaitable[Section]] = deque()
             for end in ends:
                 fetching.append(self._page(end))
@@ -218,8 +238,19 @@ class PrefillCall(_Call):
                 sent_tokens = end
             while fetching:
                 yield await fetching.popleft()
+            if not resumed:  # the first advance is what came from a cache, and the prefill passes none of its stops
+                resumed = True
+                stops = [
+                    stop for stop in runtime.scheduler.archive.stops(job) if held_tokens < stop < advanced.n_tokens
+                ]
+                for earlier in filter(None, (runtime.cache.get(CHECKPOINT, job.chain.key(stop)) for stop in stops)):
+                    yield earlier
             for section in advanced.sections:
-                yield section
+                # A resumed prefill brings up the state it started from. Logits there would not be the trailing ones.
+                if section.header.n_tokens > held_tokens and (
+                    section.header.kind == CHECKPOINT or sent_tokens == job.n_prompt
+                ):
+                    yield section
 
     def _page(self, end: int) -> Awaitable[Section]:
         runtime, job = self._runtime, self.job

@@ -26,6 +26,8 @@ class WorkerConfig:
     cache_type_v: str = "f16"
     exact: bool = False
     cache_ram: int = 2 << 30
+    cache_dir: str | None = None
+    cache_disk: int = 16 << 30
     checkpoint_every: int = 4096
     checkpoints: int = 8
     zstd: Literal["auto", "on", "off"] = "auto"

@@ -1,35 +1,47 @@
 """Feeds sections to the engine thread's restore, from a peer or from the cache, a bounded few at a time."""
 
 import asyncio
-import logging
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 
+from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_common.pages import page_start
 from kvrelay_worker.runtime import Runtime
-from kvrelay_worker.scheduler.jobs import Job, Recomputed, State
-from kvrelay_worker.state.matching import MISS, Hit
-from kvrelay_worker.state.sections import Section
+from kvrelay_worker.scheduler.jobs import Ending, Job
+from kvrelay_worker.scheduler.restore import check_length
+from kvrelay_worker.state.sections import Header, Section
 
-log = logging.getLogger(__name__)
-
-# The engine restores only between steps, so a fast link needs several pages to be waiting for it.
+# The engine restores only between steps, so a fast source needs several pages to be waiting for it.
 _WAITING_SECTIONS = 4
 
 
 class Loader:
-    """One restore into one slot."""
+    """One restore, of the job's first `n_tokens`, into its slot."""
 
     def __init__(self, runtime: Runtime, job: Job, n_tokens: int) -> None:
-        self._runtime, self._job = runtime, job
+        self._runtime, self._job, self._n_tokens = runtime, job, n_tokens
         self._waiting: deque[asyncio.Future[None]] = deque()
         runtime.thread.call(runtime.scheduler.begin_load, job, n_tokens)
 
+    def admit(self, wire: wpb.SectionHeader) -> Header:
+        """Checks a peer's claim of a section before any memory is set aside for it."""
+        start = page_start(wire.n_tokens)
+        fits = len(wire.tokens) == 4 * (wire.n_tokens - start) if wire.tokens else wire.n_tokens <= self._n_tokens
+        if not (0 <= start < self._n_tokens and fits):
+            raise Fault(Reason.BAD_FRAME, f"a section ends at token {wire.n_tokens} of {self._n_tokens}")
+        header = Header.from_proto(wire, self._job.chain)
+        check_length(self._runtime.engine, header)
+        return header
+
     async def feed(self, section: Section, *, received: bool) -> float:
-        """Returns how long it had to wait for the engine."""
+        """Returns how long it had to wait for the engine. A failure may show only at a later call."""
         runtime, waiting, started_s = self._runtime, self._waiting, time.monotonic()
-        waiting.append(runtime.thread.call(runtime.scheduler.restore, self._job, section, received=received))
+        resident = runtime.cache.get(section.header.kind, section.header.key) is section
+        restored = runtime.thread.call(runtime.scheduler.restore, self._job, section, received=received)
+        if not resident:  # what the cache holds anyway takes no more memory by waiting
+            waiting.append(restored)
         while waiting and waiting[0].done():
             waiting.popleft().result()
         if len(waiting) <= _WAITING_SECTIONS:
@@ -37,36 +49,9 @@ class Loader:
         await waiting.popleft()
         return time.monotonic() - started_s
 
-    async def feed_cached(self, hit: Hit) -> None:
-        runtime = self._runtime
-        sections = [runtime.cache.get(header.kind, header.key) for header in hit.headers]
-        for header, section in zip(hit.headers, sections, strict=True):
-            if section is None:
-                raise Fault(Reason.CACHE_DAMAGED, f"{header} was evicted before it could be read")
-            # These are in memory anyway. A failure among them shows at the next section, or at the end.
-            runtime.thread.call(runtime.scheduler.restore, self._job, section, received=False)
+    async def feed_cached(self, sections: AsyncIterator[Section]) -> None:
+        async for section in sections:
+            await self.feed(section, received=False)
 
-    async def finish(self, *, received: bool, proceed: bool = True) -> None:
-        runtime = self._runtime
-        await runtime.thread.call(runtime.scheduler.finish_load, self._job, received=received, proceed=proceed)
-
-
-async def start_prefill(runtime: Runtime, job: Job) -> None:
-    """Starts the job from the best cached state, or else cold."""
-    limit = job.n_prompt if runtime.engine.exact else len(job.tokens)
-    hit = MISS if job.work.cold else runtime.cache.match(job.chain, limit, runtime.reuse)
-    if not hit.n_tokens and hit.shared_tokens >= PAGE_TOKENS and not runtime.engine.exact:
-        detail = f"{hit.shared_tokens} tokens are cached, but no checkpoint lies among them"
-        job.deliver(Recomputed(Fault(Reason.NO_CHECKPOINT, detail)))
-    for attempt in (hit, MISS):
-        try:
-            loader = Loader(runtime, job, attempt.n_tokens)
-            await loader.feed_cached(attempt)
-            await loader.finish(received=False)
-            return
-        except Fault as fault:
-            if job.state is State.FREE:
-                return  # whatever ended the job has told its call
-            log.warning("request %s: starting cold: %s", job.work.request_id, fault)
-            runtime.cache.evict(header.key for header in attempt.headers)
-            job.deliver(Recomputed(Fault(Reason.CACHE_DAMAGED, str(fault))))
+    async def finish(self, ending: Ending, manifest: wpb.StateSummary | None = None) -> None:
+        await self._runtime.thread.call(self._runtime.scheduler.finish_load, self._job, ending, manifest)

@@ -8,6 +8,7 @@ from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.matching import Reuse
+from kvrelay_worker.transfer.links import Links
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Runtime:
     scheduler: Scheduler
     thread: EngineThread
     cache: Cache
+    links: Links
     prompter: Prompter
 
     @property

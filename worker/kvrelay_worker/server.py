@@ -26,7 +26,9 @@ from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.service import WorkerService
 from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.disk import Disk
 from kvrelay_worker.transfer.frames import Encoder
+from kvrelay_worker.transfer.links import Links
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ def _load(config: WorkerConfig, parts: Parts, thread: EngineThread, service: Wor
         raise ModelError(
             f"with --exact each of {config.slots} slots gets a share of --ctx {config.ctx}: too few tokens"
         )
+    disk = Disk(Path(config.cache_dir).expanduser(), config.role, config.cache_disk) if config.cache_dir else None
     files = models.resolve(config.model)
     weights = Weights(files.paths, Placement(config.gpu_layers, config.device, config.tensor_split))
     if not weights.gpus and (config.gpu_layers or config.tensor_split):
@@ -67,11 +70,12 @@ def _load(config: WorkerConfig, parts: Parts, thread: EngineThread, service: Wor
         raise ModelError(f"{files.paths[0]}: {error}") from None
     if engine.slot_tokens > weights.trained_tokens:
         log.warning("the model was trained on %d tokens: longer requests may get poor answers", weights.trained_tokens)
-    cache = Cache(config.cache_ram)
+    cache = Cache(config.cache_ram, disk)
     archive = Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints))
     watchdog = Watchdog(config.hang_timeout, engine.canary_s)
     scheduler = Scheduler(engine, cache, archive, watchdog, lambda *news: thread.post(service.dispatch, *news))
-    return Runtime(config.alias or files.name, engine, scheduler, thread, cache, Prompter(engine.vocabulary, template))
+    prompter = Prompter(engine.vocabulary, template)
+    return Runtime(config.alias or files.name, engine, scheduler, thread, cache, Links(config.zstd), prompter)
 
 
 async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, parts: Parts | None = None) -> None:
@@ -115,4 +119,6 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     finally:
         await cancel(starting, stopping)
         await listener.server.stop(None)
-        await service.links.close()
+        if service.runtime:
+            await service.runtime.links.close()
+            service.runtime.cache.close(_DRAIN_S)

@@ -14,13 +14,14 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import typed_errors
-from kvrelay_common.pages import short_key
+from kvrelay_common.pages import PAGE_TOKENS, short_key
 from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Event, Job, Sampled
+from kvrelay_worker.state.cache import PageChanges
 from kvrelay_worker.transfer.frames import Encoder
-from kvrelay_worker.transfer.links import Links
+from kvrelay_worker.transfer.pull import offer
 from kvrelay_worker.transfer.receiver import Inbox
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -29,11 +30,20 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _REPORT_GAP_S = 0.005
 
 
+def _add_page_changes(report: wpb.WatchResponse, changes: PageChanges) -> None:
+    for key, page in changes.items():
+        if page is None:
+            report.pages_removed.append(short_key(key))
+        elif short_tokens := page.n_tokens % PAGE_TOKENS:
+            report.pages_added.add(key=short_key(key), parent=short_key(page.parent), short_tokens=short_tokens)
+        else:
+            report.pages_added.add(key=short_key(key))
+
+
 class WorkerService:
     def __init__(self, config: WorkerConfig, worker_id: str, new_encoder: Callable[[bytes, bytes], Encoder]) -> None:
         self._config, self._id, self._new_encoder = config, worker_id, new_encoder
         self.runtime: Runtime | None = None
-        self.links = Links()
         self._draining = False
         self._inboxes: dict[bytes, Inbox] = {}
         self._watchers: set[asyncio.Event] = set()
@@ -108,7 +118,8 @@ class WorkerService:
         status.slots, status.slots_busy = engine.slots, len(scheduler.slots.jobs)
         status.cells, status.cells_used = engine.pool_tokens, scheduler.slots.cells_used
         status.resets, status.evaluated_tokens = scheduler.resets, scheduler.evaluated_tokens
-        status.cache_bytes, status.open_calls = self.runtime.cache.used_bytes, self.open_calls
+        status.cache_bytes, status.disk_cache_bytes = self.runtime.cache.ram_bytes, self.runtime.cache.disk_bytes
+        status.open_calls = self.open_calls
         foreign = [job for job in scheduler.slots.jobs if job.work.coordinator_id != coordinator_id]
         return wpb.WatchResponse(
             status=status,
@@ -128,8 +139,7 @@ class WorkerService:
                 report = self._report(request.coordinator_id)
                 if self.runtime:
                     page_changes = page_changes or stack.enter_context(self.runtime.cache.follow())
-                    for key, held in page_changes().items():
-                        (report.pages_added if held else report.pages_removed).append(short_key(key))
+                    _add_page_changes(report, page_changes())
                 yield report
                 await asyncio.sleep(_REPORT_GAP_S)
                 with suppress(TimeoutError):
@@ -170,7 +180,7 @@ class WorkerService:
         with self._counted():
             encoder = self._new_encoder(request.grant.lease, request.work.fingerprint)
             try:
-                call = PrefillCall(self._loaded(), request, self.links, self._config.zstd, encoder)
+                call = PrefillCall(self._loaded(), request, encoder)
                 self._grant(call.job)
                 await call.run(context.write)
             except Fault as fault:
@@ -193,6 +203,16 @@ class WorkerService:
                 await context.write(wpb.TransferResponse(fault=fault.to_proto()))
             else:
                 await context.write(wpb.TransferResponse(restored=wpb.Restored()))
+
+    @typed_errors
+    async def StateGet(self, request: wpb.StateGetRequest, context: Context) -> None:
+        with self._counted():
+            encoder = self._new_encoder(request.lease, request.work.fingerprint)
+            try:
+                async for response in offer(self._loaded(), request, encoder):
+                    await context.write(response)
+            except Fault as fault:
+                await context.write(wpb.StateGetResponse(fault=fault.to_proto()))
 
     @typed_errors
     async def ResetSlot(self, request: wpb.ResetSlotRequest, context: Context) -> wpb.ResetSlotResponse:

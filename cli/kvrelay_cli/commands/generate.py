@@ -2,25 +2,13 @@
 
 import dataclasses
 import json
-import sys
 from typing import Any
 
 import click
 
 from kvrelay import Client, Completion
 from kvrelay_cli import display, options
-
-
-def _read_prompt(prompt: str) -> str:
-    if prompt != "-":
-        return prompt
-    data = sys.stdin.buffer.read()
-    # Windows shells and editors write a byte order mark, and some write UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise click.ClickException(f"the prompt is not UTF-8 text: byte {error.start} is not valid") from None
+from kvrelay_cli.prompt import prompt_arguments
 
 
 def _as_json(completion: Completion) -> dict[str, Any]:
@@ -48,7 +36,7 @@ def _as_json(completion: Completion) -> dict[str, Any]:
 @click.command("generate")
 @click.argument("prompt")
 @options.coordinators
-@options.flag("--raw", "Send the prompt as it is, without the chat template.", is_flag=True)
+@options.raw
 @options.sampling
 @options.flag("--stop", "A string that ends the answer. May be repeated.", multiple=True)
 @options.flag("--logprobs", "With --json: list this many most likely tokens at each step.", type=int)
@@ -59,12 +47,7 @@ def command(
     prompt: str, grpc: tuple[str, ...], raw: bool, system: str | None, trace: bool, as_json: bool, **values: Any
 ) -> None:
     """Stream the answer to PROMPT. A PROMPT of - is read from standard input."""
-    if not (prompt := _read_prompt(prompt)):
-        raise click.ClickException("the prompt is empty")
-    if raw and system:
-        raise click.UsageError("--system needs the chat template, so it cannot go with --raw")
-    messages = [{"role": "system", "content": system}] if system else []
-    values |= {"prompt": prompt} if raw else {"messages": [*messages, {"role": "user", "content": prompt}]}
+    values |= prompt_arguments(prompt, raw, system)
     bar = display.ProgressBar()
     with Client(grpc) as client, client.stream(on_progress=None if as_json else bar, **values) as stream:
         if not as_json:

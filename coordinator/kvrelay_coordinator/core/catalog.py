@@ -1,6 +1,6 @@
 """The models that the fleet serves, and which of them a request means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay.errors import InvalidRequestError, ModelNotFoundError
@@ -74,6 +74,14 @@ def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
     return Pin(chosen.model, chosen.weights, _context_tokens(same), chosen.report.n_vocab)
 
 
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [
+        f"{part}: {ours.get(part, '')[:40]} vs {theirs.get(part, '')[:40]}"
+        for part in sorted({*ours, *theirs})
+        if ours.get(part) != theirs.get(part)
+    ]
+
+
 def mismatches(workers: Sequence[WorkerView]) -> list[pb.Mismatch]:
     """Pairs that look meant for each other: they name one model, or the prefill worker has no partner at all."""
     known = [worker for worker in workers if worker.model]
@@ -83,11 +91,6 @@ def mismatches(workers: Sequence[WorkerView]) -> list[pb.Mismatch]:
         alone = all(receiver.fingerprint != sender.fingerprint for receiver in decoders)
         for receiver in decoders:
             if receiver.fingerprint != sender.fingerprint and (alone or receiver.model == sender.model):
-                ours, theirs = sender.report.status.fingerprint, receiver.report.status.fingerprint
-                differences = [
-                    f"{part}: {ours.get(part, '')[:40]} vs {theirs.get(part, '')[:40]}"
-                    for part in sorted({*ours, *theirs})
-                    if ours.get(part) != theirs.get(part)
-                ]
-                found.append(pb.Mismatch(prefill_worker=sender.id, decode_worker=receiver.id, differences=differences))
+                parts = differences(sender.report.status.fingerprint, receiver.report.status.fingerprint)
+                found.append(pb.Mismatch(prefill_worker=sender.id, decode_worker=receiver.id, differences=parts))
     return found

@@ -1,12 +1,11 @@
 """Chooses the workers for one attempt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import cells_to_admit
-from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_coordinator.config import Route
 from kvrelay_coordinator.core.catalog import Pin
 from kvrelay_coordinator.core.prompt import PromptKeys
@@ -28,6 +27,7 @@ class Need:
     accepted_tokens: int = 0
     cold: bool = False
     local_only: bool = False
+    fingerprint: bytes | None = None
     resend_from: str | None = None
     # Addresses, avoided while there is another worker.
     avoid_decode: set[str] = field(default_factory=set)
@@ -45,7 +45,7 @@ class Need:
     def uncached_tokens(self, worker: WorkerView) -> int:
         if self.cold:
             return self.prompt.n_tokens
-        indexed = worker.leading_pages(self.prompt.short_keys(worker.fingerprint)) * PAGE_TOKENS
+        indexed = worker.index.cached_tokens(self.prompt.under(worker.fingerprint))
         return max(self.prompt.n_tokens - max(indexed, self.warm.get(worker.address, 0)), 0)
 
 
@@ -56,6 +56,8 @@ class Plan:
     reason: str
     # Why this is not the plan that a healthy cluster would have made.
     fallback: Fault | None = None
+    # A worker from whose cache the one that evaluates the prompt may pull.
+    source: WorkerView | None = None
 
 
 class Wait(Enum):
@@ -64,7 +66,21 @@ class Wait(Enum):
 
 
 def plan(need: Need, workers: Sequence[WorkerView], route: Route, now_s: float) -> Plan | Wait:
+    chosen = _choose(need, workers, route, now_s)
+    if isinstance(chosen, Wait):
+        return chosen
+    reader = chosen.prefill or chosen.decode
+    peers = [worker for worker in workers if worker is not reader and worker.can_send_to(reader, now_s)]
+    source = min(peers, key=need.uncached_tokens, default=None)
+    better = (
+        source is not None and 0 < need.uncached_tokens(reader) >= need.uncached_tokens(source) < need.prompt.n_tokens
+    )
+    return replace(chosen, source=source) if better else chosen
+
+
+def _choose(need: Need, workers: Sequence[WorkerView], route: Route, now_s: float) -> Plan | Wait:
     able = [w for w in workers if w.ready and need.pin.covers(w) and need.n_tokens <= w.report.context_tokens]
+    able = [worker for worker in able if need.fingerprint in (None, worker.fingerprint)]
     if not able:
         return Wait.FOR_WORKER
     decoders = [worker for worker in able if worker.role != "prefill"]

@@ -2,23 +2,33 @@
 
 from collections.abc import Sequence
 
-from kvrelay_common.pages import Chain, as_tokens, short_key
+from kvrelay_common.pages import PAGE_TOKENS, Chain, Tokens, as_tokens, short_key
+
+
+class Keys:
+    """A prompt's keys under one fingerprint."""
+
+    def __init__(self, fingerprint: bytes, salt: str, tokens: Tokens) -> None:
+        self._chain = Chain(fingerprint, salt, tokens)
+        self._short: dict[int, int] = {}
+        self.n_tokens, self.whole_pages = len(tokens), len(tokens) // PAGE_TOKENS
+        self.pages = self._chain.page_keys(self.n_tokens)
+        # Entry i is the short key of the first i whole pages.
+        self.boundaries = [self.short(index * PAGE_TOKENS) for index in range(self.whole_pages + 1)]
+
+    def short(self, n_tokens: int) -> int:
+        if n_tokens not in self._short:
+            self._short[n_tokens] = short_key(self._chain.key(n_tokens))
+        return self._short[n_tokens]
 
 
 class PromptKeys:
     def __init__(self, tokens: Sequence[int], salt: str) -> None:
         self.tokens, self.salt = as_tokens(tokens), salt
         self.n_tokens = len(tokens)
-        self._keys: dict[bytes, tuple[list[bytes], list[int]]] = {}
+        self._keys: dict[bytes, Keys] = {}
 
-    def _for(self, fingerprint: bytes) -> tuple[list[bytes], list[int]]:
+    def under(self, fingerprint: bytes) -> Keys:
         if fingerprint not in self._keys:
-            keys = Chain(fingerprint, self.salt, self.tokens).page_keys(self.n_tokens)
-            self._keys[fingerprint] = keys, [short_key(key) for key in keys]
+            self._keys[fingerprint] = Keys(fingerprint, self.salt, self.tokens)
         return self._keys[fingerprint]
-
-    def keys(self, fingerprint: bytes) -> list[bytes]:
-        return self._for(fingerprint)[0]
-
-    def short_keys(self, fingerprint: bytes) -> list[int]:
-        return self._for(fingerprint)[1]

@@ -20,9 +20,9 @@ class Ticket:
     leader: tuple["Placement", int] | None = None
 
     @property
-    def prefix_keys(self) -> list[int]:
+    def prefix_keys(self) -> list[bytes]:
         """The same for any two prompts that could share state, whichever workers they get."""
-        return self.need.prompt.short_keys(self.need.pin.weights.encode())
+        return self.need.prompt.under(self.need.pin.weights.encode()).pages
 
 
 class Placement:
@@ -61,7 +61,7 @@ class Queue:
         self._route, self._worker_wait_s = route, worker_wait_s
         self.waiting: list[Ticket] = []
         self.running: set[Placement] = set()
-        self._computing: dict[int, Placement] = {}
+        self._computing: dict[bytes, Placement] = {}
 
     def add(self, ticket: Ticket) -> None:
         ticket.no_worker_since_s = ticket.leader = None

@@ -4,11 +4,12 @@ from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError
 from kvrelay_common.faults import Reason
 from kvrelay_coordinator.core.attempt import Abort, Phase, Side
 from kvrelay_coordinator.core.planner import Need, Plan
-from kvrelay_coordinator.core.workers import Backoff, WorkerView
+from kvrelay_coordinator.core.workers import WorkerView
 
 _BLAMELESS = {Reason.BUSY, Reason.PREEMPTED, Reason.DRAINING, Reason.NEIGHBOUR_RESET, Reason.SLOW_READER}
 # The request itself could be the cause of these, and each costs other requests too.
 _HARMFUL = {Reason.DECODE_LOST, Reason.PREFILL_LOST, Reason.ENGINE_FAILED, Reason.NON_FINITE_LOGITS}
+_NON_FINITE = {Reason.NON_FINITE_LOGITS, Reason.NON_FINITE_STATE}
 _HANDOFF_TRIES = 3
 _TOTAL_FAILURES_FACTOR = 4
 # A refusal means that our picture of the worker was stale. Its next report will be better.
@@ -43,16 +44,16 @@ class Recovery:
                     self._avoid(plan, suspect, now_s)
             self._count(abort)
         elif plan.prefill:
-            plan.prefill.link_backoffs.setdefault(plan.decode.address, Backoff()).failed(now_s)
+            plan.prefill.link_to(plan.decode).failed(now_s)
             self._failed_handoffs += 1
             need.resend_from = plan.prefill.address
             if self._failed_handoffs > 1:
                 need.avoid_prefill.add(plan.prefill.address)
                 need.avoid_decode.add(plan.decode.address)
             need.local_only = self._failed_handoffs >= _HANDOFF_TRIES
-        need.cold |= reason is Reason.NON_FINITE_LOGITS
+        need.cold |= reason in _NON_FINITE
         # A resend that fails as well may be resending a damaged page.
-        return reason is Reason.NON_FINITE_LOGITS or (reason is Reason.BAD_CHECKSUM and self._failed_handoffs > 1)
+        return reason in _NON_FINITE or (reason is Reason.BAD_CHECKSUM and self._failed_handoffs > 1)
 
     def _avoid(self, plan: Plan, worker: WorkerView, now_s: float) -> None:
         worker.backoff.failed(now_s)

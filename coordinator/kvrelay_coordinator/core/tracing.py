@@ -18,7 +18,6 @@ class Tracer:
         self._first_token_s: float | None = None
         self._cached_known = self._prefilling = False
         self._progress: dict[Side, wpb.PrefillProgress] = {}
-        self._sent = wpb.Sent()
 
     def _lap_ms(self, now_s: float) -> float:
         lap_s, self._lap_s = now_s - self._lap_s, now_s
@@ -32,7 +31,7 @@ class Tracer:
         trace.route, trace.prefill_worker = ("remote", plan.prefill.id) if plan.prefill else ("local", plan.decode.id)
         trace.ClearField("receipt")
         self._progress = {side: wpb.PrefillProgress() for side in Side}
-        self._sent, self._prefilling = wpb.Sent(), True
+        self._prefilling = True
 
     def went_local(self) -> None:
         trace = self.trace
@@ -68,10 +67,9 @@ class Tracer:
             self.trace.prefill_ms += self._lap_ms(now_s)
             self._prefilling = False
 
-    def sent(self, now: wpb.Sent) -> None:
-        self.trace.state_bytes += now.state_bytes - self._sent.state_bytes
-        self.trace.wire_bytes += now.wire_bytes - self._sent.wire_bytes
-        self._sent = now
+    def sent(self, sent: wpb.Sent) -> None:
+        self.trace.state_bytes += sent.state_bytes
+        self.trace.wire_bytes += sent.wire_bytes
 
     def verified(self, receipt: wpb.Receipt, now_s: float) -> None:
         state = receipt.state

@@ -1,11 +1,10 @@
 """What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.limits import MAX_INDEXED_PAGES
 from kvrelay_common.pages import fingerprint_digest
+from kvrelay_coordinator.core.index import PageIndex
 
 _FREE_FAILURES = 2
 _FIRST_BACKOFF_S = 0.5
@@ -54,7 +53,7 @@ class WorkerView:
     peer_address: str = ""
 
     claims: set[Claim] = field(default_factory=set)
-    pages: dict[int, None] = field(default_factory=dict)
+    index: PageIndex = field(default_factory=PageIndex)
     backoff: Backoff = field(default_factory=Backoff)
     # By the address of the receiving worker.
     link_backoffs: dict[str, Backoff] = field(default_factory=dict)
@@ -68,15 +67,11 @@ class WorkerView:
             if status.fingerprint != self.report.status.fingerprint:
                 self.fingerprint = fingerprint_digest(status.fingerprint)
             self.report, self.model, self.weights = report, status.model, status.fingerprint.get("weights", "")
-        for key in report.pages_removed:
-            self.pages.pop(key, None)
-        self.pages.update(dict.fromkeys(report.pages_added))
-        while len(self.pages) > MAX_INDEXED_PAGES:
-            del self.pages[next(iter(self.pages))]
+        self.index.update(report)
 
     def lost(self) -> None:
         self.state = "unreachable"
-        self.pages.clear()
+        self.index = PageIndex()
 
     @property
     def ready(self) -> bool:
@@ -95,5 +90,9 @@ class WorkerView:
         taken = self.report.foreign_cells + sum(claim.cells for claim in self.claims)
         return now_s >= self.full_until_s and self.slots_taken < status.slots and taken + cells <= status.cells
 
-    def leading_pages(self, keys: Sequence[int]) -> int:
-        return next((index for index, key in enumerate(keys) if key not in self.pages), len(keys))
+    def link_to(self, receiver: "WorkerView") -> Backoff:
+        return self.link_backoffs.setdefault(receiver.address, Backoff())
+
+    def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
+        link = self.link_backoffs.get(receiver.address)
+        return self.ready and self.fingerprint == receiver.fingerprint and (link is None or now_s >= link.until_s)

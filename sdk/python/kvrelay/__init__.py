@@ -10,6 +10,7 @@ from kvrelay.errors import (
     ClusterStartError,
     ContextLengthError,
     DeadlineExceededError,
+    IncompatibleStateError,
     InvalidRequestError,
     KvrelayError,
     ModelNotFoundError,
@@ -17,7 +18,20 @@ from kvrelay.errors import (
     RequestTooLargeError,
     UnavailableError,
 )
-from kvrelay.types import Choice, Completion, Delta, Model, Progress, Status, ToolCall, Trace, WorkerStatus
+from kvrelay.state_file import inspect_state
+from kvrelay.types import (
+    Choice,
+    Completion,
+    Delta,
+    LoadedState,
+    Model,
+    Progress,
+    StateInfo,
+    Status,
+    ToolCall,
+    Trace,
+    WorkerStatus,
+)
 
 __all__ = [
     "AsyncClient",
@@ -33,18 +47,22 @@ __all__ = [
     "DeadlineExceededError",
     "Delta",
     "GenerateOptions",
+    "IncompatibleStateError",
     "InvalidRequestError",
     "KvrelayError",
+    "LoadedState",
     "LocalCluster",
     "Model",
     "ModelNotFoundError",
     "OverloadedError",
     "Progress",
     "RequestTooLargeError",
+    "StateInfo",
     "Status",
     "Stream",
     "ToolCall",
     "Trace",
     "UnavailableError",
     "WorkerStatus",
+    "inspect_state",
 ]

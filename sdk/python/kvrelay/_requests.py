@@ -223,3 +223,10 @@ def detokenize(tokens: Sequence[int], model: str | None) -> pb.DetokenizeRequest
     with blaming("model"):
         request.model = model or ""
     return request
+
+
+def save_state(prompt: Prompt | None, model: str | None, salt: str | None, options: ChatOptions) -> pb.SaveStateRequest:
+    check_names(options, ChatOptions.__annotations__)
+    if len(given := prompts(prompt, options)) > 1:
+        raise InvalidRequestError("a state file holds one prompt", field="prompt")
+    return pb.SaveStateRequest(model=model or "", prompt=given[0], cache_salt=salt or "")

@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay import _requests, _responses, types
-from kvrelay._requests import ChatOptions, GenerateOptions, Prompts
+from kvrelay import _requests, _responses, state_file, types
+from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
 from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
@@ -135,11 +135,49 @@ class AsyncClient:
     async def status(self, *, timeout: float | None = None) -> types.Status:
         return _responses.convert(types.Status, await self._ask("GetStatus", pb.GetStatusRequest(), timeout))
 
+    async def save_state(
+        self,
+        path: state_file.StatePath,
+        prompt: Prompt | None = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> types.StateInfo:
+        request = _requests.save_state(prompt, model, cache_salt, options)
+
+        async def save(redial: Redial) -> None:
+            call = redial.stub.SaveState(request, timeout=redial.timeout_s)
+            try:
+                with state_file.writing(path) as write:
+                    async for response in call:
+                        write(response.record)
+            finally:
+                call.cancel()
+
+        await self._call(save, timeout)
+        return await asyncio.to_thread(state_file.inspect_state, path)
+
+    async def load_state(self, path: state_file.StatePath, *, timeout: float | None = None) -> types.LoadedState:
+        await asyncio.to_thread(
+            state_file.inspect_state, path
+        )  # gRPC would hide an error raised while it reads the requests
+
+        def load(redial: Redial) -> Any:
+            requests = (pb.LoadStateRequest(record=record) for record in state_file.records(path))
+            return redial.stub.LoadState(requests, timeout=redial.timeout_s)
+
+        return _responses.convert(types.LoadedState, await self._call(load, timeout))
+
     async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        return await self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)
+
+    async def _call(self, attempt: Callable[[Redial], Any], timeout: float | None) -> Any:
         redial = Redial(self._coordinators, timeout)
         while True:
             try:
-                response = await getattr(redial.stub, method)(request, timeout=redial.timeout_s)
+                response = await attempt(redial)
             except grpc.RpcError as error:
                 await asyncio.sleep(redial.failed(error))
             else:

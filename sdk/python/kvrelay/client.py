@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay import _requests, _responses, types
-from kvrelay._requests import ChatOptions, GenerateOptions, Prompts
+from kvrelay import _requests, _responses, state_file, types
+from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
 from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
@@ -140,11 +140,49 @@ class Client:
     def status(self, *, timeout: float | None = None) -> types.Status:
         return _responses.convert(types.Status, self._ask("GetStatus", pb.GetStatusRequest(), timeout))
 
+    def save_state(
+        self,
+        path: state_file.StatePath,
+        prompt: Prompt | None = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> types.StateInfo:
+        """Evaluates the prompt, and writes its state to a file."""
+        request = _requests.save_state(prompt, model, cache_salt, options)
+
+        def save(redial: Redial) -> None:
+            call = redial.stub.SaveState(request, timeout=redial.timeout_s)
+            try:
+                with state_file.writing(path) as write:
+                    for response in call:
+                        write(response.record)
+            finally:
+                call.cancel()
+
+        self._call(save, timeout)
+        return state_file.inspect_state(path)
+
+    def load_state(self, path: state_file.StatePath, *, timeout: float | None = None) -> types.LoadedState:
+        """Puts a file's state into the cache of one worker, from which the others can pull it."""
+        state_file.inspect_state(path)  # gRPC would hide an error raised while it reads the requests
+
+        def load(redial: Redial) -> Any:
+            requests = (pb.LoadStateRequest(record=record) for record in state_file.records(path))
+            return redial.stub.LoadState(requests, timeout=redial.timeout_s)
+
+        return _responses.convert(types.LoadedState, self._call(load, timeout))
+
     def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        return self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)
+
+    def _call(self, attempt: Callable[[Redial], Any], timeout: float | None) -> Any:
         redial = Redial(self._coordinators, timeout)
         while True:
             try:
-                response = getattr(redial.stub, method)(request, timeout=redial.timeout_s)
+                response = attempt(redial)
             except grpc.RpcError as error:
                 time.sleep(redial.failed(error))
             else:

@@ -46,6 +46,12 @@ class RequestTooLargeError(InvalidRequestError):
     http_status = 413
 
 
+class IncompatibleStateError(InvalidRequestError):
+    """A state file is intact, but no worker of this cluster can use it."""
+
+    code = "incompatible_state"
+
+
 class ModelNotFoundError(KvrelayError):
     """No worker serves the model named."""
 
@@ -109,7 +115,7 @@ _GENERAL = (
     CancelledError,
 )
 _BY_STATUS = {kind.grpc_status: kind for kind in _GENERAL}
-_BY_CODE = {kind.code: kind for kind in (*_GENERAL, ContextLengthError, RequestTooLargeError)}
+_BY_CODE = {kind.code: kind for kind in (*_GENERAL, ContextLengthError, IncompatibleStateError, RequestTooLargeError)}
 
 
 def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:

@@ -205,6 +205,7 @@ class WorkerStatus:
     evaluated_tokens: int
     cache_bytes: int
     open_calls: int
+    disk_cache_bytes: int
 
 
 @dataclass(frozen=True)
@@ -223,3 +224,25 @@ class Status:
     requests: int
     handoffs: int
     fallbacks: dict[str, int]
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    """What a state file holds."""
+
+    version: int
+    model: str
+    fingerprint: dict[str, str]
+    cache_salt: str
+    tokens: list[int]
+    # The token counts at which it has checkpoints.
+    checkpoints: list[int]
+    state_bytes: int
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class LoadedState:
+    worker: str
+    n_tokens: int
+    state_bytes: int

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
-from kvrelay_worker.engine import library
+from kvrelay_worker.engine import library, scan
 from kvrelay_worker.engine.context import Blob, Context, ContextShape, Logits, Run
 from kvrelay_worker.engine.families import Dense, family_of
 from kvrelay_worker.engine.weights import Weights
@@ -83,6 +83,7 @@ class Engine:
         memory, sequence = self._locate(0)
         one, two = (len(memory.export_page(sequence, 0, end)) for end in (1, 2))
         self._page_token_bytes, self._page_base_bytes = two - one, 2 * one - two
+        self._cell_bytes = scan.cell_bytes_of(memory.export_page(sequence, 0, 2))
         self._canary_checkpoint_bytes = len(memory.export_checkpoint(sequence))
         memory.context.wipe(zero=False)
 
@@ -103,6 +104,15 @@ class Engine:
         elif self.weights.is_recurrent or self._page_token_bytes:
             n_tokens = 0
         return self._canary_checkpoint_bytes * (n_tokens // _CANARY_TOKENS + 2)
+
+    def is_finite(self, blob: Blob, *, checkpoint: bool) -> bool:
+        weights = self.weights
+        if not checkpoint:
+            return scan.is_finite(blob, self._cell_bytes, attention=True, recurrent=False)
+        if not (self._page_token_bytes or weights.is_recurrent):
+            return True  # a layout of the model's own
+        recurrent = weights.is_recurrent or weights.is_hybrid
+        return scan.is_finite(blob, self._cell_bytes, attention=bool(weights.window_tokens), recurrent=recurrent)
 
     def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
         """As Context.evaluate, where each run's `sequence` is a slot, and no slot comes twice."""

@@ -1,5 +1,6 @@
 """Takes state out of slots as sections, for the cache and for senders. It runs on the engine thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,10 +19,10 @@ class CheckpointPolicy:
     # Per prompt, beside the one at its end.
     count: int = 8
 
-    def stops(self, n_prompt: int, last_turn_tokens: int, *, on_grid: bool) -> list[int]:
-        """Where a later prompt is likely to diverge, most likely first; then evenly spread."""
-        turn = last_turn_tokens - last_turn_tokens % PAGE_TOKENS if on_grid else last_turn_tokens
-        likely = [stop for stop in dict.fromkeys([turn, page_start(n_prompt)]) if 0 < stop < n_prompt][: self.count]
+    def stops(self, n_prompt: int, forks: Sequence[int], *, on_grid: bool) -> list[int]:
+        """The `forks`, where a later prompt is likely to diverge, and the last page boundary; then an even spread."""
+        wanted = [*(fork - fork % PAGE_TOKENS if on_grid else fork for fork in forks), page_start(n_prompt)]
+        likely = [stop for stop in dict.fromkeys(wanted) if 0 < stop < n_prompt][: self.count]
         every = -(-self.every_tokens // PAGE_TOKENS) * PAGE_TOKENS
         spacing = every * -(-n_prompt // (every * (self.count - len(likely) + 1)))
         return sorted({*likely, *range(spacing, n_prompt, spacing)})
@@ -32,10 +33,13 @@ class Archive:
         self._engine, self._cache, self._policy = engine, cache, policy
 
     def stops(self, job: Job) -> list[int]:
+        """Where the prompt has checkpoints, its end included. Any thread may ask."""
         engine, stops = self._engine, []
         if engine.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
-            stops = self._policy.stops(job.n_prompt, job.work.last_turn_tokens, on_grid=engine.exact)
-        return [stop for stop in (*stops, job.n_prompt) if stop > job.n_tokens]
+            stops = self._policy.stops(
+                job.n_prompt, (job.work.last_turn_tokens, job.branch_tokens), on_grid=engine.exact
+            )
+        return [*stops, job.n_prompt]
 
     def page(self, job: Job, end: int) -> Section:
         return Section.of(PAGE, job.chain, end, self._engine.export_page(job.slot, page_start(end), end))

@@ -36,6 +36,14 @@ TRANSITIONS = {
 }
 
 
+class Ending(Enum):
+    """What follows a restore."""
+
+    RESUME = auto()  # state from a cache, ours or a peer's: evaluate the rest
+    APPLY = auto()  # DECODE_APPLY: give a receipt, and decode
+    PUT = auto()  # STATE_PUT: give a receipt, and wait
+
+
 class Sampled(NamedTuple):
     token: int
     # The token's own (id, logprob) and then the most likely ones; empty unless asked for.
@@ -57,7 +65,7 @@ class Recomputed(NamedTuple):
 
 
 # A Fault is a job's last event.
-Event = Sampled | Advanced | Recomputed | wpb.Receipt | wpb.Sent | wpb.Manifest | Fault
+Event = Sampled | Advanced | Recomputed | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest | Fault
 
 
 @dataclass
@@ -107,6 +115,8 @@ class Job:
     progress: wpb.PrefillProgress = field(default_factory=wpb.PrefillProgress)
     # Where a prefill must pause for a checkpoint, ascending.
     stops: list[int] = field(default_factory=list)
+    # Where the prompt parts from a cached one that had no checkpoint near.
+    branch_tokens: int = 0
     archived_tokens: int = 0
     # Keys of the cached sections that went into the slot.
     sources: list[bytes] = field(default_factory=list)

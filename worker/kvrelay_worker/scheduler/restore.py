@@ -43,6 +43,8 @@ def restore(engine: Engine, job: Job, load: Load, section: Section, *, received:
     )
     if key != header.key or not header.tail.startswith(job.chain.tail(keep).tobytes()):
         raise Fault(Reason.BAD_FRAME, f"{header} is not part of the expected prompt")
+    if header.kind != LOGITS and not engine.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
+        raise Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
 
     try:
         if header.kind == PAGE:
@@ -68,11 +70,11 @@ def restore(engine: Engine, job: Job, load: Load, section: Section, *, received:
         load.received_bytes += len(section.data)
 
 
-def seal(engine: Engine, job: Job, load: Load) -> wpb.StateSummary:
+def seal(engine: Engine, job: Job, load: Load, *, ends_prompt: bool) -> wpb.StateSummary:
     """Checks that the state is whole, records it in the job, and says what was observed."""
     if load.paged_tokens != load.n_tokens or (engine.needs_checkpoint and not load.checkpoint):
         raise Fault(Reason.TRUNCATED, f"the state ends early, with {load.paged_tokens} of {load.n_tokens} tokens paged")
-    if not load.logits and (load.n_tokens == len(job.tokens) or load.received_digests):
+    if not load.logits and (load.n_tokens == len(job.tokens) or ends_prompt):
         raise Fault(Reason.BAD_LOGITS, "the trailing logits are missing")
     next_pos = engine.next_pos(job.slot)
     if next_pos != text_position(load.n_tokens):

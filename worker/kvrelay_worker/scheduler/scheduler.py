@@ -17,7 +17,8 @@ from kvrelay_worker.engine.sampler import top_logprobs
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler import batching, restore
 from kvrelay_worker.scheduler.archive import Archive
-from kvrelay_worker.scheduler.jobs import Advanced, Event, Job, Load, Sampled, State
+from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sampled, State
+from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache
@@ -40,8 +41,9 @@ class Scheduler:
         """`publish` takes events, and whether a slot was freed, to the event loop."""
         self.engine, self.watchdog = engine, watchdog
         self.slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
+        self.pace = PaceMeter(engine.canary_s / 4)
         self.resets = self.evaluated_tokens = 0
-        self._cache, self._archive, self._publish = cache, archive, publish
+        self._cache, self.archive, self._publish = cache, archive, publish
         self._events: list[tuple[Job, Event]] = []
         self._freed = False
 
@@ -104,7 +106,7 @@ class Scheduler:
     def _settle(self, job: Job, row: Logits | None) -> None:
         if job.state is State.PREFILLING:
             try:
-                sections = self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
+                sections = self.archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
             except EngineError as error:
                 self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
                 return
@@ -168,30 +170,44 @@ class Scheduler:
 
     def restore(self, job: Job, section: Section, *, received: bool) -> None:
         with self._loading(job) as load:
-            restore.restore(self.engine, job, load, section, received=received)
+            try:
+                restore.restore(self.engine, job, load, section, received=received)
+            except Fault as fault:
+                if received:
+                    raise
+                self._cache.evict([section.header.key])
+                raise Fault(Reason.CACHE_DAMAGED, fault.detail) from None
         if not received:
             job.sources.append(section.header.key)
         self._cache.put(section, job.staging if received else None)
 
-    def finish_load(self, job: Job, *, received: bool, proceed: bool = True) -> None:
+    def finish_load(self, job: Job, ending: Ending, manifest: wpb.StateSummary | None) -> None:
+        """A pull has no coordinator between its two ends, so its `manifest` is checked here."""
+        handoff = ending is not Ending.RESUME
         with self._loading(job) as load:
-            summary = restore.seal(self.engine, job, load) if load.n_tokens else None
-        job.load, job.archived_tokens, job.stops = None, job.n_tokens, self._archive.stops(job)
-        if received:
+            summary = restore.seal(self.engine, job, load, ends_prompt=handoff) if load.n_tokens else None
+            if manifest and job.staging:
+                if summary != manifest:
+                    raise Fault(Reason.RECEIPT_MISMATCH, "what was restored is not what the peer offered")
+                job.sources.append(manifest.last_page_key)
+                self._cache.settle(job.staging, publish=True)
+        job.load, job.archived_tokens = None, job.n_tokens
+        job.stops = [stop for stop in self.archive.stops(job) if stop > job.n_tokens]
+        if handoff:
             self._events.append((job, wpb.Receipt(lease=job.lease, state=summary, restore_s=job.progress.restore_s)))
         else:
             job.progress.cached_tokens = min(job.n_tokens, job.n_prompt)
-        if proceed:
+        if ending is Ending.PUT:
+            job.become(State.WAITING)
+        else:
             self._proceed(job, load.row, [section for section in (load.checkpoint, load.logits) if section])
             self._end_if_answered(job)
-        else:
-            job.become(State.WAITING)
 
     def export_page(self, job: Job, end: int) -> Section:
         if job.state not in (State.PREFILLING, State.WAITING):
             raise job.fault or Fault(Reason.STALE_LEASE, "the prefill has ended")
         try:
-            return self._archive.page(job, end)
+            return self.archive.page(job, end)
         except EngineError as error:
             raise Fault(Reason.ENGINE_FAILED, str(error)) from None
 
@@ -218,7 +234,7 @@ class Scheduler:
             return
         if archive and job.state in (State.PREFILLING, State.DECODING):
             try:
-                self._archive.answered(job)
+                self.archive.answered(job)
             except EngineError as error:
                 log.warning("request %s: its answer is not cached: %s", job.work.request_id, error)
         self._clear(job)

@@ -1,22 +1,29 @@
-"""The worker's store of sections, bounded in bytes. Any thread may call it.
+"""The worker's store of sections, in RAM and on disk, each bounded in bytes. Any thread may call it.
 
-State from a peer is staged: it counts toward the limit, but serves nobody until its receipt has been verified.
+State from a peer is staged: it counts toward the RAM limit, but serves nobody until it has been verified.
 """
 
+import asyncio
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import MAX_INDEXED_PAGES
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_worker.state import matching
+from kvrelay_worker.state.disk import Disk
 from kvrelay_worker.state.matching import Hit, Reuse
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Kind, Section
 from kvrelay_worker.state.tree import SectionId, Tree, id_of
 
 _PYTHON_OBJECT_BYTES = 1500
+
+# By key: the page if it came, None if it went.
+PageChanges = dict[bytes, Header | None]
 
 
 class _Verdict(Enum):
@@ -32,55 +39,95 @@ class Staging:
 
 
 class Cache:
-    def __init__(self, ram_bytes: int) -> None:
+    def __init__(self, ram_bytes: int, disk: Disk | None = None) -> None:
         self._lock = threading.RLock()
-        self._ram = Tree(ram_bytes, _PYTHON_OBJECT_BYTES)
+        self._ram, self._disk = Tree(ram_bytes, _PYTHON_OBJECT_BYTES), disk
+        # RAM first, so that it wins an equal match.
+        self._trees = [self._ram, disk.tree] if disk else [self._ram]
         self._sections: dict[SectionId, Section] = {}
         self._staged_bytes = 0
-        self.enabled = ram_bytes > 0
-        self._followers: list[dict[bytes, bool]] = []
+        self.enabled = any(tree.limit_bytes for tree in self._trees)
+        self._followers: list[PageChanges] = []
+        if disk:
+            disk.on_failure = self._drop_from_disk
+
+    def close(self, timeout_s: float) -> None:
+        """Blocks while writes are finished."""
+        if self._disk:
+            self._disk.close(timeout_s)
 
     @property
-    def used_bytes(self) -> int:
+    def ram_bytes(self) -> int:
         return self._ram.used_bytes + self._staged_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._disk.tree.used_bytes if self._disk else 0
 
     def match(self, chain: Chain, n_tokens: int, reuse: Reuse) -> Hit:
         with self._lock:
-            return self._used(matching.match([self._ram], chain, n_tokens, reuse))
+            return self._used(matching.match(self._trees, chain, n_tokens, reuse))
 
     def whole_pages(self, chain: Chain, n_tokens: int) -> Hit:
-        """The leading pages that a handoff need not bring. The last page always travels."""
+        """The leading pages that a transfer need not bring. The last page always travels."""
         with self._lock:
-            pages, shared, _ = matching.shared_pages([self._ram], chain, page_start(n_tokens))
+            pages, shared, _ = matching.shared_pages(self._trees, chain, page_start(n_tokens))
             whole = shared // PAGE_TOKENS
             return self._used(Hit(pages[:whole], whole * PAGE_TOKENS, shared))
 
     def _used(self, hit: Hit) -> Hit:
         for header in hit.headers[-3:]:  # the last page, and what ends in it
             self._ram.touch(header)
+            if self._disk:
+                self._disk.touch(header)
         return hit
 
     def get(self, kind: Kind, key: bytes) -> Section | None:
+        """From RAM only."""
         return self._sections.get((kind, key))
+
+    def find(self, kind: Kind, key: bytes) -> Header | None:
+        with self._lock:
+            return matching.find(self._trees, kind, key)
+
+    def read(self, headers: Iterable[Header]) -> AsyncIterator[Section]:
+        """What is in RAM now is safe from eviction. The rest is read as it is asked for, and may raise a Fault."""
+        sources = deque(self._sections.get(id_of(header), header) for header in headers)
+
+        async def sections() -> AsyncIterator[Section]:
+            while sources:
+                source = sources.popleft()
+                yield source if isinstance(source, Section) else await asyncio.to_thread(self._read_file, source)
+
+        return sections()
+
+    def _read_file(self, header: Header) -> Section:
+        try:
+            if not self._disk:
+                raise ValueError("it was evicted")
+            return self._disk.read(header)
+        except (OSError, ValueError) as error:
+            self._drop_from_disk(header)
+            raise Fault(Reason.CACHE_DAMAGED, f"cannot read {header}: {error}") from None
 
     def would_keep(self, chain: Chain, n_tokens: int, staging: Staging | None = None) -> bool:
         """False if the pages before it are gone, so that exporting the section would be wasted."""
         parent = chain.key(page_start(n_tokens))
         with self._lock:
-            return self._ram.reaches(parent, n_tokens) or bool(staging and (PAGE, parent) in staging.sections)
+            staged = staging is not None and (PAGE, parent) in staging.sections
+            return staged or any(tree.reaches(parent, n_tokens) for tree in self._trees)
 
     def put(self, section: Section, staging: Staging | None = None) -> None:
         header = section.header
-        cost = self._ram.cost(header)
         with self._lock:
-            if self._staged_bytes + cost > self._ram.limit_bytes:
-                return
+            cost = self._ram.cost(header)
+            fits = self._staged_bytes + cost <= self._ram.limit_bytes
             if staging is None or staging.verdict is _Verdict.PUBLISHED:
-                if self._ram.reaches(header.parent, header.n_tokens):
+                if fits and self._ram.reaches(header.parent, header.n_tokens):
                     self._ram.add(header)
                     self._sections[id_of(header)] = section
-                    self._announce(header)
-            elif staging.verdict is _Verdict.PENDING and id_of(header) not in staging.sections:
+                self._announce([header, *(self._disk.put(section) if self._disk else ())])
+            elif fits and staging.verdict is _Verdict.PENDING and id_of(header) not in staging.sections:
                 staging.sections[id_of(header)] = section
                 self._staged_bytes += cost
             self._forget(self._ram.shrink(self._staged_bytes))
@@ -97,32 +144,40 @@ class Cache:
                 self.put(section, staging)
 
     def evict(self, keys: Iterable[bytes]) -> None:
+        """From both tiers, with all that comes after them."""
         with self._lock:
             for key in keys:
                 for kind in (PAGE, CHECKPOINT, LOGITS):
-                    if header := self._ram.get(kind, key):
+                    if header := self.find(kind, key):
                         self._forget(self._ram.remove(header))
+                        self._drop_from_disk(header)
 
-    def _forget(self, headers: Iterable[Header]) -> None:
+    def _drop_from_disk(self, header: Header) -> None:
+        if self._disk:
+            with self._lock:
+                self._disk.delete(removed := self._disk.tree.remove(header))
+                self._announce(removed)
+
+    def _forget(self, headers: list[Header]) -> None:
         for header in headers:
             del self._sections[id_of(header)]
-            self._announce(header)
+        self._announce(headers)
 
-    def _announce(self, header: Header) -> None:
-        if header.kind == PAGE:
+    def _announce(self, headers: Iterable[Header]) -> None:
+        for key in (header.key for header in headers if header.kind == PAGE):
             for changes in self._followers:
-                if len(changes) < MAX_INDEXED_PAGES or header.key in changes:
-                    changes[header.key] = self._ram.get(PAGE, header.key) is not None
+                if len(changes) < MAX_INDEXED_PAGES or key in changes:
+                    changes[key] = self.find(PAGE, key)
 
     @contextmanager
-    def follow(self) -> Iterator[Callable[[], dict[bytes, bool]]]:
-        """Gives a function that says which pages came (True) and went since its last call; at first, all there are."""
+    def follow(self) -> Iterator[Callable[[], PageChanges]]:
+        """Gives a function that says which pages came and went since its last call; at first, all there are."""
         with self._lock:
-            pages = [header.key for header in self._ram.headers() if header.kind == PAGE]
-            changes = dict.fromkeys(pages[-MAX_INDEXED_PAGES:], True)
+            pages = [header for tree in reversed(self._trees) for header in tree.headers() if header.kind == PAGE]
+            changes: PageChanges = {header.key: header for header in pages[-MAX_INDEXED_PAGES:]}
             self._followers.append(changes)
 
-        def take() -> dict[bytes, bool]:
+        def take() -> PageChanges:
             with self._lock:
                 taken = changes.copy()
                 changes.clear()

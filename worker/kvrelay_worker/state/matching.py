@@ -28,6 +28,10 @@ class Hit(NamedTuple):
 MISS = Hit([], 0, 0)
 
 
+def find(trees: Sequence[Tree], kind: Kind, key: bytes) -> Header | None:
+    return next(filter(None, (tree.get(kind, key) for tree in trees)), None)
+
+
 def shared_pages(trees: Sequence[Tree], chain: Chain, n_tokens: int) -> Hit:
     pages: list[Header] = []
     shared = 0
@@ -46,7 +50,7 @@ def match(trees: Sequence[Tree], chain: Chain, n_tokens: int, reuse: Reuse) -> H
     pages, shared, _ = shared_pages(trees, chain, n_tokens)
 
     def state_at(end: int, kinds: Sequence[Kind]) -> Hit | None:
-        found = [next(filter(None, (tree.get(kind, chain.key(end)) for tree in trees)), None) for kind in kinds]
+        found = [find(trees, kind, chain.key(end)) for kind in kinds]
         if None in found:
             return None
         return Hit([*pages[: page_count(end)], *filter(None, found)], end, shared)

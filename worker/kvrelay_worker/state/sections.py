@@ -25,15 +25,15 @@ class Header:
     next_pos: Position
     length: int
     digest: bytes
-    # The key of the whole pages before this section's page, and that page's tokens as int32. Neither is sent: the
-    # receiver takes them from the prompt that it expects.
+    # The key of the whole pages before this section's page, and that page's tokens as int32. A receiver takes
+    # them from the prompt that it expects.
     parent: bytes
     tail: bytes
 
     @classmethod
     def from_proto(cls, header: wpb.SectionHeader, chain: Chain) -> "Header":
         end = header.n_tokens
-        parent, tail = chain.key(page_start(end)), chain.tail(end).tobytes()
+        parent, tail = chain.key(page_start(end)), header.tokens or chain.tail(end).tobytes()
         return cls(header.kind, header.key, end, Position(header.next_pos), header.length, header.digest, parent, tail)
 
     def to_proto(self) -> wpb.SectionHeader:

@@ -5,6 +5,7 @@ Using a section also uses the pages before it, and after it in time. So the leas
 
 import bisect
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -73,7 +74,7 @@ class Tree:
             self._headers.move_to_end(id_of(current))
             current = self._headers.get((PAGE, current.parent))
 
-    def add(self, header: Header) -> None:
+    def add(self, header: Header, *, touch: bool = True) -> None:
         """Replaces a section of the same id. Call `shrink` afterwards."""
         if old := self._headers.get(id_of(header)):
             self._unlink(old)
@@ -85,7 +86,17 @@ class Tree:
             bisect.insort(siblings.pages, (header.tail, header.key))
         elif header.kind == CHECKPOINT:
             siblings.checkpoint_ends[header.n_tokens] += 1
-        self.touch(header)
+        if touch:
+            self.touch(header)
+
+    def order_by(self, used_at: Mapping[SectionId, int]) -> None:
+        """Sets the order of use, in one pass. A page was last used when anything after it was."""
+        latest = {section: used_at[section] for section in self._headers}
+        for header in sorted(self._headers.values(), key=lambda header: -header.n_tokens):
+            if (parent := (PAGE, header.parent)) in latest:
+                latest[parent] = max(latest[parent], latest[id_of(header)])
+        for section in sorted(latest, key=lambda section: (latest[section], -self._headers[section].n_tokens)):
+            self._headers.move_to_end(section)
 
     def shrink(self, reserved_bytes: int = 0) -> list[Header]:
         evicted: list[Header] = []
@@ -94,8 +105,8 @@ class Tree:
         return evicted
 
     def remove(self, header: Header) -> list[Header]:
-        """Removes the section and everything that hangs from it."""
-        removed = [header]
+        """Removes the section, if it is here, and everything that hangs from it."""
+        removed = [self._headers[id_of(header)]] if id_of(header) in self._headers else []
         for current in removed:
             self._unlink(current)
             if current.kind == PAGE and current.key in self._children:

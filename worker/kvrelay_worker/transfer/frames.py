@@ -67,7 +67,7 @@ class Decoder:
         self._check_envelope(frame, payload)
         if self._open is None:
             header = self._admit(frame.section)
-            self._open, self._filled = (header.to_proto(), Section(header, np.empty(header.length, np.uint8))), 0
+            self._open, self._filled = (frame.section, Section(header, np.empty(header.length, np.uint8))), 0
         expected, section = self._open
         end = self._filled + frame.raw_length
         if frame.section != expected or frame.offset != self._filled:

@@ -15,6 +15,7 @@ _CODEC_BYTES_PER_S = 500e6
 # Smaller sections measure the round trip, not the link.
 _MIN_SAMPLE_BYTES = 32 << 10
 _SMOOTHING = 0.3
+_ASSUMED_BYTES_PER_S = 110e6  # gigabit Ethernet
 
 
 class LinkMeter:
@@ -29,6 +30,9 @@ class LinkMeter:
         self.bytes_per_s = self.bytes_per_s + _SMOOTHING * (speed - self.bytes_per_s) if self.bytes_per_s else speed
         if compressed:
             self._saving += _SMOOTHING * (1 - wire_bytes / raw_bytes - self._saving)
+
+    def seconds_for(self, state_bytes: int) -> float:
+        return state_bytes / (self.bytes_per_s or _ASSUMED_BYTES_PER_S)
 
     def should_compress(self, mode: Compression) -> bool:
         """With `auto`: when the link would spend longer on the bytes saved than the codec spends on all of them."""
@@ -47,7 +51,8 @@ class Link:
 
 
 class Links:
-    def __init__(self) -> None:
+    def __init__(self, compression: Compression) -> None:
+        self.compression = compression
         self._links: OrderedDict[str, Link] = OrderedDict()
 
     @asynccontextmanager

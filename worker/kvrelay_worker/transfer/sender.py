@@ -38,7 +38,6 @@ class Sender:
         self._call = WorkerServiceStub(link.channel).Transfer()
         self._window = asyncio.Semaphore(WINDOW_SECTIONS)
         self._unacknowledged: deque[_Unacknowledged] = deque()
-        self._state_bytes = self._wire_bytes = 0
 
     async def send(self, sections: AsyncIterator[Outgoing]) -> None:
         """Returns once the peer has restored them all; else raises a Fault, the peer's own if it gave one."""
@@ -78,9 +77,7 @@ class Sender:
                     seconds = now_s - max(sent.started_s, last_ack_s)
                     self._link.meter.record(sent.raw_bytes, sent.wire_bytes, seconds, compressed=sent.compressed)
                 last_ack_s = now_s
-                self._state_bytes += sent.raw_bytes
-                self._wire_bytes += sent.wire_bytes
-                self._report(wpb.Sent(state_bytes=self._state_bytes, wire_bytes=self._wire_bytes))
+                self._report(wpb.Sent(state_bytes=sent.raw_bytes, wire_bytes=sent.wire_bytes))
                 self._window.release()
         except grpc.aio.AioRpcError as error:
             self._link.broken = True

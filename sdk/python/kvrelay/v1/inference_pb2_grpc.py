@@ -60,6 +60,16 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.SaveState = channel.unary_stream(
+                '/kvrelay.v1.InferenceService/SaveState',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.SaveStateRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.SaveStateResponse.FromString,
+                _registered_method=True)
+        self.LoadState = channel.stream_unary(
+                '/kvrelay.v1.InferenceService/LoadState',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.LoadStateRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.LoadStateResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -99,6 +109,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SaveState(self, request, context):
+        """Evaluates a prompt, and streams the records of a state file. A repeated call starts again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadState(self, request_iterator, context):
+        """Restores a state file's records on one compatible worker, which then caches the state. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -126,6 +150,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'SaveState': grpc.unary_stream_rpc_method_handler(
+                    servicer.SaveState,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.SaveStateRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.SaveStateResponse.SerializeToString,
+            ),
+            'LoadState': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadState,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.LoadStateRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.LoadStateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +298,60 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/GetStatus',
             kvrelay_dot_v1_dot_inference__pb2.GetStatusRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/SaveState',
+            kvrelay_dot_v1_dot_inference__pb2.SaveStateRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.SaveStateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadState(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvrelay.v1.InferenceService/LoadState',
+            kvrelay_dot_v1_dot_inference__pb2.LoadStateRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.LoadStateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
+    SaveState: _grpc.UnaryStreamMultiCallable[_inference_pb2.SaveStateRequest, _inference_pb2.SaveStateResponse]
+    """Evaluates a prompt, and streams the records of a state file. A repeated call starts again."""
+    LoadState: _grpc.StreamUnaryMultiCallable[_inference_pb2.LoadStateRequest, _inference_pb2.LoadStateResponse]
+    """Restores a state file's records on one compatible worker, which then caches the state. Safe to repeat."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -57,6 +61,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
+    SaveState: _aio.UnaryStreamMultiCallable[_inference_pb2.SaveStateRequest, _inference_pb2.SaveStateResponse]  # type: ignore[assignment]
+    """Evaluates a prompt, and streams the records of a state file. A repeated call starts again."""
+    LoadState: _aio.StreamUnaryMultiCallable[_inference_pb2.LoadStateRequest, _inference_pb2.LoadStateResponse]  # type: ignore[assignment]
+    """Restores a state file's records on one compatible worker, which then caches the state. Safe to repeat."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """A failed call carries a serialized Error in the trailing metadata key "kvrelay-error-bin"."""
@@ -99,5 +107,21 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetStatusResponse, _abc.Awaitable[_inference_pb2.GetStatusResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def SaveState(
+        self,
+        request: _inference_pb2.SaveStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.SaveStateResponse], _abc.AsyncIterator[_inference_pb2.SaveStateResponse]]:
+        """Evaluates a prompt, and streams the records of a state file. A repeated call starts again."""
+
+    @_abc_1.abstractmethod
+    def LoadState(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.LoadStateRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LoadStateResponse, _abc.Awaitable[_inference_pb2.LoadStateResponse]]:
+        """Restores a state file's records on one compatible worker, which then caches the state. Safe to repeat."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -154,10 +154,8 @@ class WatchResponse(_message.Message):
         """`address` is the worker's --advertise, or empty."""
 
     @_builtins.property
-    def pages_added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Changes to the pages that the worker has cached, each named by the first 8 bytes of its key. The first report
-        lists all that it has.
-        """
+    def pages_added(self) -> _containers.RepeatedCompositeFieldContainer[Global___CachedPage]:
+        """Changes to the pages that the worker has cached. The first report lists all that it has."""
 
     @_builtins.property
     def pages_removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -170,7 +168,7 @@ class WatchResponse(_message.Message):
         context_tokens: _builtins.int = ...,
         n_vocab: _builtins.int = ...,
         architecture: _builtins.str = ...,
-        pages_added: _abc.Iterable[_builtins.int] | None = ...,
+        pages_added: _abc.Iterable[Global___CachedPage] | None = ...,
         pages_removed: _abc.Iterable[_builtins.int] | None = ...,
         caches: _builtins.bool = ...,
     ) -> None: ...
@@ -181,6 +179,34 @@ class WatchResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class CachedPage(_message.Message):
+    """Keys are cut to their first 8 bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    SHORT_TOKENS_FIELD_NUMBER: _builtins.int
+    key: _builtins.int
+    parent: _builtins.int
+    """For a short page: the key of the whole pages before it, and its own length."""
+    short_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        key: _builtins.int = ...,
+        parent: _builtins.int = ...,
+        short_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "parent", b"parent", "short_tokens", b"short_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CachedPage: _TypeAlias = CachedPage  # noqa: Y015
 
 @_typing.final
 class PrepareRequest(_message.Message):
@@ -380,6 +406,7 @@ class Work(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     COLD_FIELD_NUMBER: _builtins.int
     LAST_TURN_TOKENS_FIELD_NUMBER: _builtins.int
+    SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     coordinator_id: _builtins.str
     fingerprint: _builtins.bytes
@@ -387,6 +414,8 @@ class Work(_message.Message):
     cold: _builtins.bool
     """Use nothing from a cache."""
     last_turn_tokens: _builtins.int
+    source_address: _builtins.str
+    """A worker that may hold more of the prompt than the one that is to evaluate it."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -399,10 +428,11 @@ class Work(_message.Message):
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         cold: _builtins.bool = ...,
         last_turn_tokens: _builtins.int = ...,
+        source_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "last_turn_tokens", b"last_turn_tokens", "prompt", b"prompt", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "last_turn_tokens", b"last_turn_tokens", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,6 +565,8 @@ class DecodeResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
+    COMMITTED_FIELD_NUMBER: _builtins.int
+    PULLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -551,6 +583,10 @@ class DecodeResponse(_message.Message):
     def fallback(self) -> Global___Fault:
         """A recompute that the worker handled by itself."""
 
+    @_builtins.property
+    def committed(self) -> Global___Committed: ...
+    @_builtins.property
+    def pulled(self) -> Global___Sent: ...
     def __init__(
         self,
         *,
@@ -560,16 +596,38 @@ class DecodeResponse(_message.Message):
         tokens: Global___Tokens | None = ...,
         fault: Global___Fault | None = ...,
         fallback: Global___Fault | None = ...,
+        committed: Global___Committed | None = ...,
+        pulled: Global___Sent | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
+
+@_typing.final
+class Committed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    """How much of the prompt the worker's cache can now restore."""
+    def __init__(
+        self,
+        *,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Committed: _TypeAlias = Committed  # noqa: Y015
 
 @_typing.final
 class Grant(_message.Message):
@@ -742,6 +800,7 @@ class PrefillRequest(_message.Message):
     DECODE_ADDRESS_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     decode_address: _builtins.str
+    """If empty, the frames come back in this call, as STATE_PUT, for a saved file."""
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
@@ -770,6 +829,7 @@ class PrefillResponse(_message.Message):
     MANIFEST_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def progress(self) -> Global___PrefillProgress: ...
     @_builtins.property
@@ -782,6 +842,8 @@ class PrefillResponse(_message.Message):
     def fault(self) -> Global___Fault: ...
     @_builtins.property
     def fallback(self) -> Global___Fault: ...
+    @_builtins.property
+    def frame(self) -> Global___TransferRequest: ...
     def __init__(
         self,
         *,
@@ -790,12 +852,13 @@ class PrefillResponse(_message.Message):
         manifest: Global___Manifest | None = ...,
         fault: Global___Fault | None = ...,
         fallback: Global___Fault | None = ...,
+        frame: Global___TransferRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "manifest", b"manifest", "progress", b"progress", "sent", b"sent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "frame", b"frame", "manifest", b"manifest", "progress", b"progress", "sent", b"sent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "manifest", b"manifest", "progress", b"progress", "sent", b"sent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fallback", b"fallback", "fault", b"fault", "frame", b"frame", "manifest", b"manifest", "progress", b"progress", "sent", b"sent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "sent", "manifest", "fault", "fallback"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "sent", "manifest", "fault", "fallback", "frame"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -803,7 +866,7 @@ Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015
 
 @_typing.final
 class Sent(_message.Message):
-    """Totals for this call so far."""
+    """State that has arrived since the last such event, in a transfer or a pull."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -835,6 +898,7 @@ class SectionHeader(_message.Message):
     NEXT_POS_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     kind: Global___SectionKind.ValueType
     key: _builtins.bytes
     """The page key of the first `n_tokens` tokens."""
@@ -844,6 +908,8 @@ class SectionHeader(_message.Message):
     length: _builtins.int
     digest: _builtins.bytes
     """XXH3-128 of the section's bytes."""
+    tokens: _builtins.bytes
+    """Only for a page that runs on past what it shares with the receiver's prompt: its tokens, as little-endian int32."""
     def __init__(
         self,
         *,
@@ -853,10 +919,11 @@ class SectionHeader(_message.Message):
         next_pos: _builtins.int = ...,
         length: _builtins.int = ...,
         digest: _builtins.bytes = ...,
+        tokens: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "key", b"key", "kind", b"kind", "length", b"length", "n_tokens", b"n_tokens", "next_pos", b"next_pos"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "key", b"key", "kind", b"kind", "length", b"length", "n_tokens", b"n_tokens", "next_pos", b"next_pos", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -981,6 +1048,74 @@ class Restored(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Restored: _TypeAlias = Restored  # noqa: Y015
+
+@_typing.final
+class StateGetRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORK_FIELD_NUMBER: _builtins.int
+    HELD_PAGES_FIELD_NUMBER: _builtins.int
+    HELD_TOKENS_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    COMPRESS_FIELD_NUMBER: _builtins.int
+    held_pages: _builtins.int
+    held_tokens: _builtins.int
+    """The asker can restore this many tokens by itself, so an offer of no more is of no use."""
+    lease: _builtins.bytes
+    """For the frames to carry."""
+    compress: _builtins.bool
+    @_builtins.property
+    def work(self) -> Global___Work:
+        """`prompt` may go on into an answer."""
+
+    def __init__(
+        self,
+        *,
+        work: Global___Work | None = ...,
+        held_pages: _builtins.int = ...,
+        held_tokens: _builtins.int = ...,
+        lease: _builtins.bytes = ...,
+        compress: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compress", b"compress", "held_pages", b"held_pages", "held_tokens", b"held_tokens", "lease", b"lease", "work", b"work"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateGetRequest: _TypeAlias = StateGetRequest  # noqa: Y015
+
+@_typing.final
+class StateGetResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFER_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def offer(self) -> Global___Manifest:
+        """First: what the frames will add up to. The stream ends here if there is nothing to offer."""
+
+    @_builtins.property
+    def frame(self) -> Global___TransferRequest: ...
+    @_builtins.property
+    def fault(self) -> Global___Fault: ...
+    def __init__(
+        self,
+        *,
+        offer: Global___Manifest | None = ...,
+        frame: Global___TransferRequest | None = ...,
+        fault: Global___Fault | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fault", b"fault", "frame", b"frame", "offer", b"offer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "fault", b"fault", "frame", b"frame", "offer", b"offer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["offer", "frame", "fault"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___StateGetResponse: _TypeAlias = StateGetResponse  # noqa: Y015
 
 @_typing.final
 class ResetSlotRequest(_message.Message):

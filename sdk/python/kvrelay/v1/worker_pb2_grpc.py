@@ -64,6 +64,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.TransferRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.TransferResponse.FromString,
                 _registered_method=True)
+        self.StateGet = channel.unary_stream(
+                '/kvrelay.v1.WorkerService/StateGet',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.StateGetRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.StateGetResponse.FromString,
+                _registered_method=True)
         self.ResetSlot = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/ResetSlot',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.ResetSlotRequest.SerializeToString,
@@ -122,6 +127,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StateGet(self, request, context):
+        """STATE_GET: offers the best cached state for a prompt, and then sends it. Holds no slot. Cancel it to decline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ResetSlot(self, request, context):
         """Clears a leased slot, proves it empty and ends the lease. A repeated call finds no lease and does nothing.
         """
@@ -168,6 +180,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Transfer,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.TransferRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.TransferResponse.SerializeToString,
+            ),
+            'StateGet': grpc.unary_stream_rpc_method_handler(
+                    servicer.StateGet,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.StateGetRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.StateGetResponse.SerializeToString,
             ),
             'ResetSlot': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetSlot,
@@ -342,6 +359,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/Transfer',
             kvrelay_dot_v1_dot_worker__pb2.TransferRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.TransferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StateGet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/StateGet',
+            kvrelay_dot_v1_dot_worker__pb2.StateGetRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.StateGetResponse.FromString,
             options,
             channel_credentials,
             insecure,

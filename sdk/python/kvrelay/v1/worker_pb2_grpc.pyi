@@ -46,6 +46,8 @@ class WorkerServiceStub:
     """Loads state into a leased slot. A lease takes one transfer: a second call, like one with an unknown lease, is
     refused and touches nothing. Any other failure poisons the slot.
     """
+    StateGet: _grpc.UnaryStreamMultiCallable[_worker_pb2.StateGetRequest, _worker_pb2.StateGetResponse]
+    """STATE_GET: offers the best cached state for a prompt, and then sends it. Holds no slot. Cancel it to decline."""
     ResetSlot: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ResetSlotRequest, _worker_pb2.ResetSlotResponse]
     """Clears a leased slot, proves it empty and ends the lease. A repeated call finds no lease and does nothing."""
     Evict: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EvictRequest, _worker_pb2.EvictResponse]
@@ -69,6 +71,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Loads state into a leased slot. A lease takes one transfer: a second call, like one with an unknown lease, is
     refused and touches nothing. Any other failure poisons the slot.
     """
+    StateGet: _aio.UnaryStreamMultiCallable[_worker_pb2.StateGetRequest, _worker_pb2.StateGetResponse]  # type: ignore[assignment]
+    """STATE_GET: offers the best cached state for a prompt, and then sends it. Holds no slot. Cancel it to decline."""
     ResetSlot: _aio.UnaryUnaryMultiCallable[_worker_pb2.ResetSlotRequest, _worker_pb2.ResetSlotResponse]  # type: ignore[assignment]
     """Clears a leased slot, proves it empty and ends the lease. A repeated call finds no lease and does nothing."""
     Evict: _aio.UnaryUnaryMultiCallable[_worker_pb2.EvictRequest, _worker_pb2.EvictResponse]  # type: ignore[assignment]
@@ -125,6 +129,14 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Loads state into a leased slot. A lease takes one transfer: a second call, like one with an unknown lease, is
         refused and touches nothing. Any other failure poisons the slot.
         """
+
+    @_abc_1.abstractmethod
+    def StateGet(
+        self,
+        request: _worker_pb2.StateGetRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.StateGetResponse], _abc.AsyncIterator[_worker_pb2.StateGetResponse]]:
+        """STATE_GET: offers the best cached state for a prompt, and then sends it. Holds no slot. Cancel it to decline."""
 
     @_abc_1.abstractmethod
     def ResetSlot(

@@ -1,0 +1,50 @@
+"""Starts a job's prefill from the best state to be had: a peer's, its own cache's, or none."""
+
+import logging
+
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_worker.loader import Loader
+from kvrelay_worker.runtime import Runtime
+from kvrelay_worker.scheduler.jobs import Ending, Job, Recomputed, State
+from kvrelay_worker.state.matching import MISS
+from kvrelay_worker.transfer.pull import pull
+
+log = logging.getLogger(__name__)
+
+
+def _note(job: Job, reason: Reason, detail: str) -> None:
+    log.warning("request %s: %s: %s", job.work.request_id, reason, detail)
+    job.deliver(Recomputed(Fault(reason, detail)))
+
+
+async def start_prefill(runtime: Runtime, job: Job) -> None:
+    cache, exact = runtime.cache, runtime.engine.exact
+    limit = job.n_prompt if exact else len(job.tokens)
+    hit = MISS if job.work.cold else cache.match(job.chain, limit, runtime.reuse)
+    if job.work.source_address and not job.work.cold and hit.n_tokens < limit:
+        try:
+            if await pull(runtime, job, limit, hit.n_tokens):
+                return
+        except Fault as fault:
+            if job.state is State.FREE:
+                return  # whatever ended the job has told its call
+            _note(job, Reason.PULL_FAILED, f"from {job.work.source_address}: {fault}")
+        hit = cache.match(job.chain, limit, runtime.reuse)
+
+    if hit.shared_tokens - hit.n_tokens >= PAGE_TOKENS and not exact:
+        job.branch_tokens = hit.shared_tokens  # the next prompt that parts here will find a checkpoint
+        if not hit.n_tokens:
+            _note(job, Reason.NO_CHECKPOINT, f"{hit.shared_tokens} tokens are cached, but no checkpoint among them")
+    for attempt in (hit, MISS):
+        try:
+            loader = Loader(runtime, job, attempt.n_tokens)
+            await loader.feed_cached(cache.read(attempt.headers))
+            await loader.finish(Ending.RESUME)
+            return
+        except Fault as fault:
+            if job.state is State.FREE:
+                return
+            if fault.reason is not Reason.CACHE_DAMAGED:  # no one section is known to be at fault
+                cache.evict(header.key for header in attempt.headers)
+            _note(job, Reason.CACHE_DAMAGED, fault.detail)
