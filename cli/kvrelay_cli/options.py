@@ -101,6 +101,7 @@ server = together(
 )
 
 engine = together(
+    flag("--pin-role", "Take no work of the other role, unless no worker of that role is up.", is_flag=True),
     flag("--alias", "The name that clients call the model. By default, that of its file or repository."),
     flag("--chat-template", "A Jinja file to use in place of the model's.", type=click.Path()),
     flag("--threads", "Threads per worker. By default, its share of the cores.", type=click.IntRange(1, 512)),
@@ -156,6 +157,12 @@ routing = together(
         "Hand off when it pays, whenever possible, or never.",
         type=click.Choice(["auto", "remote", "local"]),
         default=CoordinatorConfig.route,
+    ),
+    flag(
+        "--max-gap-ms",
+        "The longest that other requests' prompts may pause a stream.",
+        type=click.IntRange(1),
+        default=CoordinatorConfig.max_gap_ms,
     ),
     flag(
         "--max-queue", "Requests that may wait for a slot.", type=click.IntRange(0), default=CoordinatorConfig.max_queue

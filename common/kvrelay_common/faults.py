@@ -30,6 +30,7 @@ class Reason(StrEnum):
     PREFILL_UNAVAILABLE = "prefill_unavailable"
     DECODE_UNAVAILABLE = "decode_unavailable"
     PREEMPTED = "preempted"
+    REBALANCED = "rebalanced"
     DRAINING = "draining"
     NEIGHBOUR_RESET = "neighbour_reset"
     SLOW_READER = "slow_reader"

@@ -3,6 +3,8 @@
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_FRAME_BYTES = 1 << 20
 HEARTBEAT_S = 0.5
+# For a link that has not been measured: gigabit Ethernet.
+ASSUMED_LINK_BYTES_PER_S = 110e6
 # Of one worker's cached pages, a coordinator knows this many.
 MAX_INDEXED_PAGES = 65536
 # A slot is granted only with room for this much of its answer, or a full pool would preempt it at once.

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.faults import Fault
-from kvrelay_coordinator.core.planner import Need
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.tracing import Tracer
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.output import Transcript
@@ -116,4 +116,7 @@ class Choice:
         """No fallback is silent: each goes to the trace, the log and a counter."""
         self.tracer.fallback(fault, worker)
         self.admitted.counters.fallbacks[fault.reason] += 1
-        log.warning("request %s, choice %d, worker %s: %s", self.admitted.started.request_id, self.index, worker, fault)
+        level = logging.INFO if fault.reason is Reason.REBALANCED else logging.WARNING
+        log.log(
+            level, "request %s, choice %d, worker %s: %s", self.admitted.started.request_id, self.index, worker, fault
+        )

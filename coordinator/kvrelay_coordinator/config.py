@@ -12,6 +12,7 @@ class CoordinatorConfig:
     grpc: str = "127.0.0.1:50051"
     http: str | None = None
     route: Route = "auto"
+    max_gap_ms: int = 250
     max_queue: int = 256
     worker_wait: float = 30.0
     worker_timeout: float = 4.0

@@ -5,17 +5,19 @@ import time
 
 from kvrelay.errors import UnavailableError
 from kvrelay_coordinator.config import CoordinatorConfig
+from kvrelay_coordinator.core.planner import Policy
 from kvrelay_coordinator.core.queue import Placement, Queue, Ticket
 from kvrelay_coordinator.fleet import Fleet
 
 # Backoffs and waits run out without any event.
-_TICK_S = 0.05
+_TICK_S = 0.1
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, config: CoordinatorConfig) -> None:
-        self._fleet, self._wait_s = fleet, config.worker_wait
-        self.queue = Queue(config.route, config.worker_wait)
+        self._wait_s = config.worker_wait
+        self.policy = Policy(config.route, config.max_gap_ms / 1000)
+        self.queue = Queue(fleet.directory, self.policy, config.worker_wait)
         self._futures: dict[Ticket, asyncio.Future[Placement]] = {}
         self._timer: asyncio.TimerHandle | None = None
         fleet.on_change.append(self.dispatch)
@@ -37,9 +39,7 @@ class Dispatcher:
         self.dispatch()
 
     def dispatch(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        for ticket, placement in self.queue.dispatch(self._fleet.views, time.monotonic()):
+        for ticket, placement in self.queue.dispatch(time.monotonic()):
             future = self._futures.pop(ticket)
             if future.cancelled():
                 if placement:
@@ -49,4 +49,11 @@ class Dispatcher:
             else:
                 model = ticket.need.pin.model
                 future.set_exception(UnavailableError(f"no worker could serve {model} for {self._wait_s:g} s"))
-        self._timer = asyncio.get_running_loop().call_later(_TICK_S, self.dispatch) if self.queue.waiting else None
+        if self._timer is None and (self.queue.waiting or self.queue.prefilling):
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.dispatch()
+        if (placement := self.queue.to_move(time.monotonic())) and placement.move:
+            placement.move()

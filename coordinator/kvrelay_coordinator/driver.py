@@ -22,6 +22,7 @@ from kvrelay_coordinator.fleet import Connection, Fleet, WorkerLostError, descri
 
 Event = TypeVar("Event")
 
+_MOVE_CLOSE_S = 0.02
 _LOST = {Side.PREFILL: Reason.PREFILL_LOST, Side.DECODE: Reason.DECODE_LOST}
 
 
@@ -33,6 +34,7 @@ class Driver:
         fingerprint, prompt = plan.decode.fingerprint, choice.need.prompt
         self._work = choice.work(fleet.coordinator_id, fingerprint)
         self._work.source_address = plan.source.peer_address if plan.source else ""
+        self._work.max_gap_s = dispatcher.policy.max_gap_s
         expected = Expected(fingerprint, prompt.n_tokens, prompt.under(fingerprint).pages[-1])
         self._attempt = Attempt(expected, remote=plan.prefill is not None)
         self._commands: asyncio.Queue[wpb.DecodeRequest | None] = asyncio.Queue()
@@ -48,6 +50,11 @@ class Driver:
         reader = self._spawn(self._read(Side.DECODE, self._decode, call, self._on_decode))
         try:
             abort = await self._outcome
+            if abort and abort.fault.reason is Reason.REBALANCED:
+                # The lease ends first, or the broken transfer would poison it. Its worker may be deep in a step.
+                self._commands.put_nowait(None)
+                await asyncio.wait([reader], timeout=_MOVE_CLOSE_S)
+                return abort
             await cancel(*self._tasks[1:])
             if abort and abort.needs_reset:
                 with suppress(WorkerLostError, grpc.aio.AioRpcError):  # the end of the lease resets the slot too
@@ -116,6 +123,7 @@ class Driver:
         kind = event.WhichOneof("event")
         if kind == "grant":
             self._choice.tracer.granted(self._plan, time.monotonic())
+            self._placement.move = self._move
             if self._plan.fallback:
                 self._choice.fall_back(self._plan.fallback, self._plan.decode.id)
         elif kind == "progress":
@@ -135,6 +143,10 @@ class Driver:
         elif kind == "fallback":
             self._on_fallback(event.fallback, self._placement.prefiller)
         self._act(self._attempt.on_prefill(event))
+
+    def _move(self) -> None:
+        detail = f"another worker will finish the prompt sooner than {self._placement.prefiller.id}"
+        self._act(self._attempt.on_fault(Side.DECODE, Fault(Reason.REBALANCED, detail)))
 
     def _on_fallback(self, fallback: wpb.Fault, worker: WorkerView) -> None:
         self._choice.fall_back(Fault.from_proto(fallback), worker.id)

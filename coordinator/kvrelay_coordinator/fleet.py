@@ -14,6 +14,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.network import open_channel
 from kvrelay_common.process import cancel, first_of
+from kvrelay_coordinator.core.directory import Directory
 from kvrelay_coordinator.core.workers import WorkerView
 
 log = logging.getLogger(__name__)
@@ -31,9 +32,9 @@ def describe(error: grpc.aio.AioRpcError) -> str:
 
 
 class Connection:
-    def __init__(self, address: str) -> None:
-        self.view = WorkerView(address)
-        self.channel = open_channel(address)
+    def __init__(self, view: WorkerView) -> None:
+        self.view = view
+        self.channel = open_channel(view.address)
         self.stub = WorkerServiceStub(self.channel)
         self._on_loss: set[Callable[[str], None]] = set()
 
@@ -75,8 +76,9 @@ class Fleet:
     def __init__(self, addresses: Sequence[str], silence_s: float) -> None:
         self.coordinator_id = secrets.token_hex(8)
         self.silence_s = silence_s
-        self.connections = {address: Connection(address) for address in addresses}
-        self.views = [connection.view for connection in self.connections.values()]
+        self.directory = Directory(addresses)
+        self.views = self.directory.views
+        self.connections = {view.address: Connection(view) for view in self.views}
         self.on_change: list[Callable[[], None]] = []
         self._next_change = asyncio.Event()
         self._tasks = [asyncio.create_task(self._follow(connection)) for connection in self.connections.values()]

@@ -28,7 +28,7 @@ from kvrelay_coordinator.choice import Admitted, Choice, Counters
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core import catalog, validation
 from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.planner import Need
+from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Fleet, WorkerLostError

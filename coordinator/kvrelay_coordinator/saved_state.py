@@ -18,7 +18,7 @@ from kvrelay_common.pages import fingerprint_digest
 from kvrelay_common.process import cancel
 from kvrelay_coordinator.core import catalog
 from kvrelay_coordinator.core.attempt import Expected, disagreement
-from kvrelay_coordinator.core.planner import Need
+from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.queue import Ticket
 from kvrelay_coordinator.dispatcher import Dispatcher

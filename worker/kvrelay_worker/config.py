@@ -11,6 +11,7 @@ KV_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_n
 class WorkerConfig:
     model: str
     role: str = "both"
+    pin_role: bool = False
     listen: str = "127.0.0.1:50061"
     advertise: str | None = None
     id: str | None = None

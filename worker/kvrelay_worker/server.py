@@ -72,7 +72,7 @@ def _load(config: WorkerConfig, parts: Parts, thread: EngineThread, service: Wor
         log.warning("the model was trained on %d tokens: longer requests may get poor answers", weights.trained_tokens)
     cache = Cache(config.cache_ram, disk)
     archive = Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints))
-    watchdog = Watchdog(config.hang_timeout, engine.canary_s)
+    watchdog = Watchdog(config.hang_timeout, engine.step_s)
     scheduler = Scheduler(engine, cache, archive, watchdog, lambda *news: thread.post(service.dispatch, *news))
     prompter = Prompter(engine.vocabulary, template)
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, Links(config.zstd), prompter)

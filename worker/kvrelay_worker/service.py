@@ -128,6 +128,9 @@ class WorkerService:
             context_tokens=engine.slot_tokens,
             n_vocab=engine.vocabulary.size,
             architecture=engine.weights.architecture,
+            pace=scheduler.meter.snapshot().to_proto(),
+            pinned=config.pin_role,
+            link_bytes_per_s=self.runtime.links.speeds(),
             caches=self.runtime.cache.enabled,
         )
 

@@ -58,7 +58,7 @@ class Abort(NamedTuple):
     def needs_reset(self) -> bool:
         """The slot may hold state that nobody vouches for."""
         suspect = self.phase is Phase.HANDING_OFF or self.fault.reason is Reason.NON_FINITE_LOGITS
-        return suspect and self.fault.reason is not Reason.DECODE_LOST
+        return suspect and self.fault.reason not in (Reason.DECODE_LOST, Reason.REBALANCED)
 
 
 Action = StartPrefill | PrefillHere | Commit | Release | Abort

@@ -7,9 +7,13 @@ from kvrelay_common.limits import MAX_INDEXED_PAGES
 from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_coordinator.core.prompt import Keys
 
+# Over the whole fleet: the addresses that hold a whole page, by its key.
+Holders = dict[int, set[str]]
+
 
 class PageIndex:
-    def __init__(self) -> None:
+    def __init__(self, address: str, holders: Holders) -> None:
+        self._address, self._holders = address, holders
         # Oldest first. For a short page, its parent and its length.
         self._pages: dict[int, tuple[int, int] | None] = {}
         self._short_lengths: dict[int, Counter[int]] = {}
@@ -25,10 +29,20 @@ class PageIndex:
             self._pages[page.key] = (page.parent, page.short_tokens) if page.short_tokens else None
             if page.short_tokens:
                 self._short_lengths.setdefault(page.parent, Counter())[page.short_tokens] += 1
+            else:
+                self._holders.setdefault(page.key, set()).add(self._address)
         while len(self._pages) > MAX_INDEXED_PAGES:
             self._remove(next(iter(self._pages)))
 
+    def clear(self) -> None:
+        for key in list(self._pages):
+            self._remove(key)
+
     def _remove(self, key: int) -> None:
+        if self._address in self._holders.get(key, ()):
+            self._holders[key].remove(self._address)
+            if not self._holders[key]:
+                del self._holders[key]
         if short := self._pages.pop(key, None):
             parent, length = short
             lengths = self._short_lengths[parent]

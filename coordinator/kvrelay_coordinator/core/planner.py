@@ -1,52 +1,29 @@
-"""Chooses the workers for one attempt."""
+"""Chooses the workers for one attempt: those that give the earliest first token, within the gap budget."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.limits import cells_to_admit
 from kvrelay_coordinator.config import Route
-from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.prompt import PromptKeys
+from kvrelay_coordinator.core.estimates import Estimates
+from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.workers import WorkerView
 
 # Below this, a handoff's round trips cost more than the pause that it spares other streams.
 _MIN_HANDOFF_TOKENS = 128
-# One more stream on a worker weighs as much as this many prompt tokens that it lacks.
-_STREAM_TOKENS = 256
+# A worker's streams count by the time that this much of the answer would take beside them.
+_ANSWER_TOKENS = 64
+# Roles are preferences. A prefill worker takes a stream once it would run there this many steps faster per token,
+# and a decode worker takes a long prompt once that is sooner by this factor and this margin.
+_ROLE_STEPS = 1.5
+_ROLE_FACTOR, _ROLE_MARGIN_S = 1.1, 0.02
 
 
-@dataclass
-class Need:
-    """One choice's demand, and what its earlier attempts have taught."""
-
-    pin: Pin
-    prompt: PromptKeys
-    max_tokens: int
-    accepted_tokens: int = 0
-    cold: bool = False
-    local_only: bool = False
-    fingerprint: bytes | None = None
-    resend_from: str | None = None
-    # Addresses, avoided while there is another worker.
-    avoid_decode: set[str] = field(default_factory=set)
-    avoid_prefill: set[str] = field(default_factory=set)
-    # Tokens that a worker has just computed for another request, and may not have reported yet.
-    warm: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def n_tokens(self) -> int:
-        return self.prompt.n_tokens + self.accepted_tokens
-
-    def decode_cells(self, worker: WorkerView) -> int:
-        return cells_to_admit(self.n_tokens, self.max_tokens - self.accepted_tokens, worker.report.context_tokens)
-
-    def uncached_tokens(self, worker: WorkerView) -> int:
-        if self.cold:
-            return self.prompt.n_tokens
-        indexed = worker.index.cached_tokens(self.prompt.under(worker.fingerprint))
-        return max(self.prompt.n_tokens - max(indexed, self.warm.get(worker.address, 0)), 0)
+@dataclass(frozen=True)
+class Policy:
+    route: Route
+    max_gap_s: float
 
 
 @dataclass(frozen=True)
@@ -54,10 +31,12 @@ class Plan:
     decode: WorkerView
     prefill: WorkerView | None
     reason: str
+    first_token_s: float
+    # What the worker that evaluates the prompt is expected to find, here or at `source`.
+    cached_tokens: int
+    source: WorkerView | None
     # Why this is not the plan that a healthy cluster would have made.
     fallback: Fault | None = None
-    # A worker from whose cache the one that evaluates the prompt may pull.
-    source: WorkerView | None = None
 
 
 class Wait(Enum):
@@ -65,74 +44,113 @@ class Wait(Enum):
     FOR_WORKER = auto()
 
 
-def plan(need: Need, workers: Sequence[WorkerView], route: Route, now_s: float) -> Plan | Wait:
-    chosen = _choose(need, workers, route, now_s)
-    if isinstance(chosen, Wait):
-        return chosen
-    reader = chosen.prefill or chosen.decode
-    peers = [worker for worker in workers if worker is not reader and worker.can_send_to(reader, now_s)]
-    source = min(peers, key=need.uncached_tokens, default=None)
-    better = (
-        source is not None and 0 < need.uncached_tokens(reader) >= need.uncached_tokens(source) < need.prompt.n_tokens
-    )
-    return replace(chosen, source=source) if better else chosen
-
-
-def _choose(need: Need, workers: Sequence[WorkerView], route: Route, now_s: float) -> Plan | Wait:
-    able = [w for w in workers if w.ready and need.pin.covers(w) and need.n_tokens <= w.report.context_tokens]
-    able = [worker for worker in able if need.fingerprint in (None, worker.fingerprint)]
-    if not able:
+def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float) -> Plan | Wait:
+    peers = [w for w in workers if w.ready and need.pin.covers(w) and need.fingerprint in (None, w.fingerprint)]
+    if not (able := [worker for worker in peers if need.n_tokens <= worker.report.context_tokens]):
         return Wait.FOR_WORKER
     decoders = [worker for worker in able if worker.role != "prefill"]
-    sound = [worker for worker in decoders if now_s >= worker.backoff.until_s]
-    free = [worker for worker in sound or decoders or able if worker.has_room(need.decode_cells(worker), now_s)]
-    if not free:
+    willing = [w for w in able if w.role != "prefill" or (policy.route == "auto" and not w.report.pinned)]
+    sound = [worker for worker in willing if now_s >= worker.backoff.until_s]
+    if not (
+        free := [worker for worker in sound or willing or able if worker.has_room(need.decode_cells(worker), now_s)]
+    ):
         return Wait.FOR_ROOM
-    senders = {worker.fingerprint for worker in workers if worker.ready and worker.role != "decode"}
-
-    def cost(worker: WorkerView) -> tuple[bool, bool, bool, int]:
-        too_small = need.prompt.n_tokens + need.max_tokens > worker.report.context_tokens
-        no_sender = route == "remote" and worker.fingerprint not in senders
-        load = worker.slots_taken * _STREAM_TOKENS + worker.tokens_to_prefill + need.uncached_tokens(worker)
-        return worker.address in need.avoid_decode, too_small, no_sender, load
-
-    decode = min(free, key=cost)
-    if not decoders:
-        fault = Fault(Reason.DECODE_UNAVAILABLE, "no decode worker is ready, so a prefill worker answers")
-        return Plan(decode, None, "no_decode_worker", fault)
-    if need.local_only:
-        return Plan(decode, None, "handoffs_failed")
-    if route == "local":
-        return Plan(decode, None, "route_local")
-    if route == "auto" and need.uncached_tokens(decode) < _MIN_HANDOFF_TOKENS:
-        return Plan(decode, None, "short_prompt" if need.prompt.n_tokens < _MIN_HANDOFF_TOKENS else "cached")
-    return _with_prefill(need, decode, workers, route, now_s)
+    planner = _Planner(need, workers, Estimates(need, peers, policy.max_gap_s, now_s), policy, now_s, bool(decoders))
+    return min(map(planner.option, free), key=lambda option: option[0])[1]
 
 
-def _with_prefill(need: Need, decode: WorkerView, workers: Sequence[WorkerView], route: Route, now_s: float) -> Plan:
-    roles = ("prefill", "both") if route == "remote" else ("prefill",)
-    senders = [worker for worker in workers if worker.role in roles and worker is not decode]
-    partners = [worker for worker in senders if worker.fingerprint == decode.fingerprint]
-    if not partners:
-        if any(worker.ready and (worker.model == decode.model or route == "remote") for worker in senders):
-            fault = Fault(Reason.FINGERPRINT_MISMATCH, "no prefill worker has this decode worker's fingerprint")
-            return Plan(decode, None, "no_prefill_worker", fault)
-        unmet = Fault(Reason.PREFILL_UNAVAILABLE, "the model has no prefill worker") if route == "remote" else None
-        return Plan(decode, None, "no_prefill_worker", unmet)
+def _against_role(seconds: float) -> float:
+    return seconds * _ROLE_FACTOR + _ROLE_MARGIN_S
 
-    def usable(worker: WorkerView) -> bool:
-        link = worker.link_backoffs.get(decode.address)
-        backed_off = now_s < max(worker.backoff.until_s, link.until_s if link else 0)
-        fits = need.prompt.n_tokens <= worker.report.context_tokens
-        return worker.ready and fits and not backed_off and worker.address not in need.avoid_prefill
 
-    if not (usable_partners := [worker for worker in partners if usable(worker)]):
-        fault = Fault(Reason.PREFILL_UNAVAILABLE, "every prefill worker is down, failing or too small")
-        return Plan(decode, None, "no_prefill_worker", fault)
-    if not (free := [worker for worker in usable_partners if worker.has_room(need.prompt.n_tokens, now_s)]):
-        return Plan(decode, None, "no_prefill_worker", Fault(Reason.PREFILL_BUSY, "every prefill worker is full"))
-    prefill = min(
-        free,
-        key=lambda w: (w.address != need.resend_from, w.tokens_to_prefill + need.uncached_tokens(w), w.slots_taken),
-    )
-    return Plan(decode, prefill, "route_remote" if route == "remote" else "long_prompt")
+class _Planner:
+    def __init__(
+        self,
+        need: Need,
+        workers: Sequence[WorkerView],
+        estimates: Estimates,
+        policy: Policy,
+        now_s: float,
+        has_decoders: bool,
+    ) -> None:
+        self._need, self._workers, self._estimates = need, workers, estimates
+        self._policy, self._now_s, self._has_decoders = policy, now_s, has_decoders
+        self._sound_readers = [
+            worker
+            for worker in estimates.cached
+            if (worker.role != "decode" or (policy.route == "auto" and not worker.report.pinned))
+            and need.prompt.n_tokens <= worker.report.context_tokens
+            and now_s >= worker.backoff.until_s
+            and worker.address not in need.avoid_prefill
+        ]
+        self._readers = sorted(
+            (worker for worker in self._sound_readers if worker.has_room(need.prompt.n_tokens, now_s)),
+            key=lambda w: (
+                w.address != need.resend_from,
+                self._by_role(w, estimates.reading(w).seconds),
+                w.slots_taken,
+            ),
+        )
+
+    @staticmethod
+    def _by_role(reader: WorkerView, seconds: float) -> float:
+        return seconds if reader.role == "prefill" else _against_role(seconds)
+
+    def option(self, decode: WorkerView) -> tuple[tuple[bool, bool, bool, bool, float], Plan]:
+        """The best plan that decodes on this worker, after its rank."""
+        need, pace = self._need, decode.pace
+        chosen = self._plan_for(decode)
+        round_s = pace.round_s(decode.streams + 1)
+        stream_s = round_s + (_ROLE_STEPS * pace.step_s if decode.role == "prefill" else 0)
+        as_meant = chosen.reason in ("short_prompt", "cached") or (chosen.prefill and chosen.prefill.role == "prefill")
+        first_token_s = chosen.first_token_s if as_meant else _against_role(chosen.first_token_s)
+        rank = (
+            decode.address in need.avoid_decode,
+            need.prompt.n_tokens + need.max_tokens > decode.report.context_tokens,
+            self._policy.route == "remote" and chosen.prefill is None,
+            round_s > self._policy.max_gap_s,
+            first_token_s + _ANSWER_TOKENS * stream_s,
+        )
+        return rank, chosen
+
+    def _plan_for(self, decode: WorkerView) -> Plan:
+        need, estimates, route = self._need, self._estimates, self._policy.route
+        here = estimates.reading(decode)
+
+        def local(reason: str, fallback: Fault | None = None) -> Plan:
+            return Plan(decode, None, reason, here.seconds, here.cached_tokens, here.source, fallback)
+
+        if not self._has_decoders:
+            detail = "no decode worker is ready, so a prefill worker answers"
+            return local("no_decode_worker", Fault(Reason.DECODE_UNAVAILABLE, detail))
+        if need.local_only or route == "local":
+            return local("handoffs_failed" if need.local_only else "route_local")
+        if decode.role == "prefill":
+            return local("decode_workers_busier")
+        if route == "auto" and need.prompt.n_tokens - here.cached_tokens < _MIN_HANDOFF_TOKENS:
+            return local("short_prompt" if need.prompt.n_tokens < _MIN_HANDOFF_TOKENS else "cached")
+        reader = next((w for w in self._readers if w is not decode and w.can_send_to(decode, self._now_s)), None)
+        if reader is None:
+            return local("no_prefill_worker", self._why_no_reader(decode))
+        handoff_s, there = estimates.handoff_s(reader, decode), estimates.reading(reader)
+        bound = route == "remote" or (decode.role == "decode" and decode.report.pinned)
+        if not bound and self._by_role(decode, here.seconds) <= self._by_role(reader, handoff_s):
+            return local("local_is_sooner")
+        reason = "route_remote" if route == "remote" else "pinned_roles" if bound else "handoff_is_sooner"
+        if reason == "handoff_is_sooner" and handoff_s >= here.seconds:
+            reason = "prefill_role"
+        return Plan(decode, reader, reason, handoff_s, there.cached_tokens, there.source)
+
+    def _why_no_reader(self, decode: WorkerView) -> Fault | None:
+        """None where the cluster is not meant to hand off, or is merely busy."""
+        remote = self._policy.route == "remote"
+        roles = ("prefill", "both") if remote else ("prefill",)
+        senders = [worker for worker in self._workers if worker.role in roles and worker is not decode]
+        partners = [worker for worker in senders if worker.fingerprint == decode.fingerprint]
+        if any(worker in self._sound_readers and worker.can_send_to(decode, self._now_s) for worker in partners):
+            return Fault(Reason.PREFILL_BUSY, "every prefill worker is full") if remote else None
+        if partners:
+            return Fault(Reason.PREFILL_UNAVAILABLE, "every prefill worker is down, failing or too small")
+        if any(worker.ready and (worker.model == decode.model or remote) for worker in senders):
+            return Fault(Reason.FINGERPRINT_MISMATCH, "no prefill worker has this decode worker's fingerprint")
+        return Fault(Reason.PREFILL_UNAVAILABLE, "the model has no prefill worker") if remote else None

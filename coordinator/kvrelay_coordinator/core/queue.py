@@ -1,13 +1,19 @@
 """The choices that wait for a slot, in the order of their admission, and the slots of those that have one."""
 
 import bisect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvrelay_common.pages import PAGE_TOKENS
-from kvrelay_coordinator.config import Route
-from kvrelay_coordinator.core.planner import Need, Plan, Wait, plan
+from kvrelay_coordinator.core.directory import Directory
+from kvrelay_coordinator.core.need import Need
+from kvrelay_coordinator.core.planner import Plan, Policy, Wait
 from kvrelay_coordinator.core.workers import Claim, WorkerView
+
+# A move loses the chunk that is under way, so it has to gain this much, and this share of the time left.
+_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE = 0.7, 0.3
+_MOVES_TRIED = 4
 
 
 @dataclass(eq=False)
@@ -29,22 +35,28 @@ class Placement:
     """A plan, and its claims on the workers until they are given back."""
 
     def __init__(self, ticket: Ticket, chosen: Plan) -> None:
-        need = ticket.need
-        self.plan, self.prefix_keys = chosen, ticket.prefix_keys
-        self._n_prompt = need.prompt.n_tokens
+        self.need, self.plan, self.prefix_keys = ticket.need, chosen, ticket.prefix_keys
         self.prefiller = chosen.prefill or chosen.decode
-        self.done_tokens = self._n_prompt - need.uncached_tokens(self.prefiller)
         self.prefilling = True
-        self.decode_claim = Claim(need.n_tokens, 0)
-        self._prefill_claim = Claim(self._n_prompt, 0) if chosen.prefill else self.decode_claim
+        self.decode_claim = Claim(self.need.n_tokens, decodes=True)
+        self._prefill_claim = Claim(self.need.prompt.n_tokens, decodes=False) if chosen.prefill else self.decode_claim
         # Where the whole prompt is known to be.
         self.holders: list[WorkerView] = []
-        chosen.decode.claims.add(self.decode_claim)
+        # Set by whoever runs the attempt, once it could be interrupted to go on elsewhere.
+        self.move: Callable[[], None] | None = None
+        self.claim()
+        self.advance(chosen.cached_tokens)
+
+    def claim(self) -> None:
+        self.plan.decode.claims.add(self.decode_claim)
         self.prefiller.claims.add(self._prefill_claim)
-        self.advance(self.done_tokens)
+
+    def unclaim(self) -> None:
+        self.free_prefill_slot()
+        self.plan.decode.claims.discard(self.decode_claim)
 
     def advance(self, done_tokens: int) -> None:
-        self.done_tokens, self._prefill_claim.tokens_to_prefill = done_tokens, self._n_prompt - done_tokens
+        self.done_tokens, self._prefill_claim.unread = done_tokens, range(done_tokens, self.need.prompt.n_tokens)
 
     def free_prefill_slot(self) -> None:
         if self.plan.prefill and self._prefill_claim is not self.decode_claim:
@@ -57,10 +69,12 @@ class Placement:
 
 
 class Queue:
-    def __init__(self, route: Route, worker_wait_s: float) -> None:
-        self._route, self._worker_wait_s = route, worker_wait_s
+    def __init__(self, directory: Directory, policy: Policy, worker_wait_s: float) -> None:
+        self._directory, self._policy, self._worker_wait_s = directory, policy, worker_wait_s
         self.waiting: list[Ticket] = []
         self.running: set[Placement] = set()
+        # In the order of their placement.
+        self.prefilling: dict[Placement, None] = {}
         self._computing: dict[bytes, Placement] = {}
 
     def add(self, ticket: Ticket) -> None:
@@ -71,7 +85,7 @@ class Queue:
         if ticket in self.waiting:
             self.waiting.remove(ticket)
 
-    def dispatch(self, workers: Sequence[WorkerView], now_s: float) -> list[tuple[Ticket, Placement | None]]:
+    def dispatch(self, now_s: float) -> list[tuple[Ticket, Placement | None]]:
         """Takes out the tickets that have a placement now, and with None those that have waited too long for one."""
         decided: list[tuple[Ticket, Placement | None]] = []
         # Later choices do not pass one that lacks room, or a long prompt could wait for ever.
@@ -79,7 +93,7 @@ class Queue:
         for ticket in self.waiting:
             if ticket.need.pin.weights in full or self._follows(ticket):
                 continue
-            outcome = plan(ticket.need, workers, self._route, now_s)
+            outcome = self._directory.plan(ticket.need, self._policy, now_s)
             if outcome is Wait.FOR_ROOM:
                 ticket.no_worker_since_s = None
                 full.add(ticket.need.pin.weights)
@@ -98,7 +112,8 @@ class Queue:
     def _place(self, ticket: Ticket, chosen: Plan) -> Placement:
         placement = Placement(ticket, chosen)
         self.running.add(placement)
-        if placement.prefiller.report.caches and ticket.need.uncached_tokens(placement.prefiller):
+        self.prefilling[placement] = None
+        if placement.prefiller.report.caches and chosen.cached_tokens < ticket.need.prompt.n_tokens:
             for key in placement.prefix_keys[placement.done_tokens // PAGE_TOKENS :]:
                 self._computing.setdefault(key, placement)
         return placement
@@ -127,6 +142,7 @@ class Queue:
         if not placement.prefilling:
             return
         placement.prefilling = False
+        del self.prefilling[placement]
         if whole:
             workers = (placement.prefiller, placement.plan.decode)
             placement.holders = [worker for worker in workers if worker.report.caches]
@@ -136,6 +152,23 @@ class Queue:
 
     def free(self, placement: Placement) -> None:
         self.prefilled(placement, whole=False)
-        placement.free_prefill_slot()
-        placement.plan.decode.claims.discard(placement.decode_claim)
+        placement.unclaim()
         self.running.discard(placement)
+
+    def to_move(self, now_s: float) -> Placement | None:
+        """A prefill that would end much sooner on a worker that has run out of prompts since it was planned."""
+        movable = (p for p in reversed(self.prefilling) if p.move and not p.need.moved and not p.need.accepted_tokens)
+        for placement in itertools.islice(movable, _MOVES_TRIED if self._policy.route == "auto" else 0):
+            need, reader = placement.need, placement.prefiller
+            if placement.done_tokens == need.prompt.n_tokens:
+                continue
+            placement.unclaim()
+            staying_s = reader.prefill_wait_s(placement.done_tokens, need.prompt.n_tokens, self._policy.max_gap_s)
+            other = self._directory.plan(need, self._policy, now_s) if staying_s > _MIN_MOVE_GAIN_S else None
+            placement.claim()
+            if isinstance(other, Plan) and not any(claim.unread for claim in (other.prefill or other.decode).claims):
+                gain_s = staying_s - other.first_token_s
+                if gain_s > max(_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE * staying_s):
+                    need.moved = True
+                    return placement
+        return None

@@ -3,10 +3,18 @@
 from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError
 from kvrelay_common.faults import Reason
 from kvrelay_coordinator.core.attempt import Abort, Phase, Side
-from kvrelay_coordinator.core.planner import Need, Plan
+from kvrelay_coordinator.core.need import Need
+from kvrelay_coordinator.core.planner import Plan
 from kvrelay_coordinator.core.workers import WorkerView
 
-_BLAMELESS = {Reason.BUSY, Reason.PREEMPTED, Reason.DRAINING, Reason.NEIGHBOUR_RESET, Reason.SLOW_READER}
+_BLAMELESS = {
+    Reason.BUSY,
+    Reason.PREEMPTED,
+    Reason.REBALANCED,
+    Reason.DRAINING,
+    Reason.NEIGHBOUR_RESET,
+    Reason.SLOW_READER,
+}
 # The request itself could be the cause of these, and each costs other requests too.
 _HARMFUL = {Reason.DECODE_LOST, Reason.PREFILL_LOST, Reason.ENGINE_FAILED, Reason.NON_FINITE_LOGITS}
 _NON_FINITE = {Reason.NON_FINITE_LOGITS, Reason.NON_FINITE_STATE}

@@ -29,6 +29,7 @@ class Tracer:
         trace.queue_ms += self._lap_ms(now_s)
         trace.decode_worker, trace.route_reason = plan.decode.id, plan.reason
         trace.route, trace.prefill_worker = ("remote", plan.prefill.id) if plan.prefill else ("local", plan.decode.id)
+        trace.planned_ms = plan.first_token_s * 1000
         trace.ClearField("receipt")
         self._progress = {side: wpb.PrefillProgress() for side in Side}
         self._prefilling = True

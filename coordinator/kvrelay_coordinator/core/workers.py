@@ -1,11 +1,14 @@
 """What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
+from kvrelay_common.pace import Line, Pace
 from kvrelay_common.pages import fingerprint_digest
-from kvrelay_coordinator.core.index import PageIndex
+from kvrelay_coordinator.core.index import Holders, PageIndex
 
+_UNKNOWN_PACE = Pace(Line(0), Line(0), 0, 0)
 _FREE_FAILURES = 2
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
@@ -35,12 +38,16 @@ class Claim:
     """One slot that this coordinator holds, or is asking for."""
 
     cells: int
-    tokens_to_prefill: int
+    # It runs a stream, now or after its prefill.
+    decodes: bool
+    # The part of a prompt that the worker still has to evaluate for it.
+    unread: range = range(0)
 
 
 @dataclass(eq=False)
 class WorkerView:
     address: str
+    holders: InitVar[Holders]
     state: str = "unreachable"
     # The last report with a model in it. It outlives the worker, so that requests know what to wait for.
     report: wpb.WatchResponse = field(default_factory=wpb.WatchResponse)
@@ -51,13 +58,17 @@ class WorkerView:
     fingerprint: bytes = b""
     # Where other workers reach it.
     peer_address: str = ""
+    pace: Pace = _UNKNOWN_PACE
 
     claims: set[Claim] = field(default_factory=set)
-    index: PageIndex = field(default_factory=PageIndex)
+    index: PageIndex = field(init=False)
     backoff: Backoff = field(default_factory=Backoff)
     # By the address of the receiving worker.
     link_backoffs: dict[str, Backoff] = field(default_factory=dict)
     full_until_s: float = 0.0
+
+    def __post_init__(self, holders: Holders) -> None:
+        self.index = PageIndex(self.address, holders)
 
     def update(self, report: wpb.WatchResponse) -> None:
         status = report.status
@@ -67,11 +78,12 @@ class WorkerView:
             if status.fingerprint != self.report.status.fingerprint:
                 self.fingerprint = fingerprint_digest(status.fingerprint)
             self.report, self.model, self.weights = report, status.model, status.fingerprint.get("weights", "")
+            self.pace = Pace.from_proto(report.pace)
         self.index.update(report)
 
     def lost(self) -> None:
         self.state = "unreachable"
-        self.index = PageIndex()
+        self.index.clear()
 
     @property
     def ready(self) -> bool:
@@ -82,8 +94,20 @@ class WorkerView:
         return len(self.claims) + self.report.foreign_slots
 
     @property
-    def tokens_to_prefill(self) -> int:
-        return sum(claim.tokens_to_prefill for claim in self.claims)
+    def streams(self) -> int:
+        return sum(claim.decodes for claim in self.claims) + self.report.foreign_slots
+
+    def prefill_wait_s(self, start: int, end: int, gap_s: float) -> float:
+        """The time that one more prefill adds. The shortest goes first, so it waits for some and delays the others."""
+        pace = self.pace
+        own_s = pace.prefill_s(start, end)
+        others_s = sum(min(pace.prefill_s(c.unread.start, c.unread.stop), own_s) for c in self.claims if c.unread)
+        return (own_s + others_s) * pace.slowdown(self.streams, gap_s, (start + end) // 2)
+
+    def link_bytes_per_s(self, peer: "WorkerView") -> float:
+        """Whichever end dialled has measured it."""
+        ours, theirs = self.report.link_bytes_per_s, peer.report.link_bytes_per_s
+        return ours.get(peer.peer_address) or theirs.get(self.peer_address) or ASSUMED_LINK_BYTES_PER_S
 
     def has_room(self, cells: int, now_s: float) -> bool:
         status = self.report.status

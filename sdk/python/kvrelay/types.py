@@ -66,6 +66,7 @@ class Trace:
     first_token_ms: float
     decode_ms: float
     total_ms: float
+    planned_ms: float
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvrelay_common.pace import TILE_TOKENS
 from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import library, scan
 from kvrelay_worker.engine.context import Blob, Context, ContextShape, Logits, Run
@@ -66,6 +67,7 @@ class Engine:
         }
         self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
+        self.prompt_token_s, self.step_s = self._time_steps()
 
     def close(self) -> None:
         for memory in self._memories:
@@ -77,15 +79,24 @@ class Engine:
 
     def _measure_state(self) -> None:
         """Learns the sizes of this model's state, so that a peer's claim of any other size is refused unread."""
-        started_s = time.monotonic()
         self._run_canary(0)
-        self.canary_s = time.monotonic() - started_s
         memory, sequence = self._locate(0)
         one, two = (len(memory.export_page(sequence, 0, end)) for end in (1, 2))
         self._page_token_bytes, self._page_base_bytes = two - one, 2 * one - two
         self._cell_bytes = scan.cell_bytes_of(memory.export_page(sequence, 0, 2))
         self._canary_checkpoint_bytes = len(memory.export_checkpoint(sequence))
         memory.context.wipe(zero=False)
+
+    def _time_steps(self) -> tuple[float, float]:
+        """First estimates of a prompt token's time and a decode step's."""
+        context, times, position = self._memories[0].context, [], 0
+        for count in (TILE_TOKENS, 1, 1, 1):
+            started_s = time.monotonic()
+            context.evaluate([Run(0, [0] * count, text_position(position), True)])
+            times.append((time.monotonic() - started_s) / count)
+            position += count
+        context.wipe(zero=False)
+        return times[0], min(times[1:])
 
     def _run_canary(self, slot: int) -> None:
         tokens = [index % self.vocabulary.size for index in range(_CANARY_TOKENS)]
@@ -96,6 +107,11 @@ class Engine:
 
     def page_bytes(self, n_tokens: int) -> int:
         return self._page_base_bytes + n_tokens * self._page_token_bytes
+
+    def state_sizes(self) -> tuple[int, int]:
+        """The bytes of a token in a page, and roughly those of a checkpoint."""
+        window = self.weights.window_tokens // _CANARY_TOKENS
+        return self._page_token_bytes, self._canary_checkpoint_bytes * max(window, 1) * self.needs_checkpoint
 
     def max_checkpoint_bytes(self, n_tokens: int) -> int:
         """A checkpoint grows no faster than its sequence, and a recurrent one not at all."""

@@ -1,35 +1,71 @@
-"""Chooses what the next step evaluates: a token for every decoding job, and a chunk of prompt in the room left."""
+"""Chooses what the next step evaluates: a token for every stream, and then one chunk of prompt that fits their gap.
 
+The two never share a batch. With the unified cache every token of such a batch attends over the cells of all its
+sequences, which on a CPU costs far more than a second pass through the weights.
+"""
+
+import itertools
 from collections.abc import Sequence
 
+from kvrelay_common.pace import TILE_TOKENS, slack_s
 from kvrelay_common.pages import PAGE_TOKENS, page_start
 from kvrelay_worker.scheduler.jobs import Job, State
+from kvrelay_worker.scheduler.pace import PaceMeter
 
-# Streams pause for as long as a chunk takes. llama.cpp's fast attention kernel starts at this size.
-_CHUNK_BESIDE_STREAMS = 64
+# Each job, with the count of tokens that its slot will hold afterwards.
+Batch = list[tuple[Job, int]]
+
+# The prompt with the least left goes first, but every so often the oldest, which therefore never starves.
+_OLDEST_EVERY = 4
 
 
-def choose(jobs: Sequence[Job], batch_tokens: int, *, exact: bool) -> list[tuple[Job, int]]:
-    """Each chosen job, with the count of tokens that its slot will hold after the step."""
-    chosen = [(job, len(job.tokens)) for job in jobs if job.state is State.DECODING]
-    prefilling = [job for job in jobs if job.state is State.PREFILLING]
-    if exact:
-        # The same batches as an undisturbed run: the prompt by pages, and generated tokens one at a time.
-        chosen += [(job, job.n_tokens + 1) for job in prefilling if job.n_tokens >= job.n_prompt]
-        reading = [job for job in prefilling if job.n_tokens < job.n_prompt]
-        return chosen + [(job, min(job.n_tokens + PAGE_TOKENS, job.n_prompt)) for job in reading[:1]]
+class Batcher:
+    def __init__(self, meter: PaceMeter, batch_tokens: int, *, exact: bool) -> None:
+        self._meter, self._batch_tokens, self._exact = meter, batch_tokens, exact
+        self._turns = itertools.count(1)
 
-    room = batch_tokens - len(chosen)
-    if chosen:
-        room = min(room, _CHUNK_BESIDE_STREAMS * batch_tokens // PAGE_TOKENS)
-    for job in prefilling:
-        stop = job.stops[0] if job.stops else len(job.tokens)
-        end = min(job.n_tokens + room, stop)
-        if end < stop and page_start(end + 1) > job.n_tokens:
+    def _streams(self, jobs: Sequence[Job]) -> list[Job]:
+        # An exact replay goes one token at a time, as the undisturbed run did.
+        return [
+            job
+            for job in jobs
+            if job.state is State.DECODING
+            or (self._exact and job.state is State.PREFILLING and job.n_tokens >= job.n_prompt)
+        ]
+
+    def round(self, jobs: Sequence[Job]) -> list[Batch]:
+        batch = [(job, job.n_tokens + 1) for job in self._streams(jobs)]
+        if len(batch) > 1 and not self._exact:
+            depth = sum(end for _, end in batch) / len(batch)
+            if self._meter.should_batch(len(batch), depth):
+                return [batch]
+        return [[entry] for entry in batch]
+
+    def chunk(self, jobs: Sequence[Job], round_s: float) -> Batch:
+        """`round_s` is what the streams' last round took."""
+        streams = self._streams(jobs)
+        waiting = [job for job in jobs if job.state is State.PREFILLING and job not in streams]
+        if not waiting:
+            return []
+        if next(self._turns) % _OLDEST_EVERY:
+            waiting.sort(key=lambda job: len(job.tokens) - job.n_tokens)
+        first, start = waiting[0], waiting[0].n_tokens
+        if self._exact:
+            return [(first, min(start + PAGE_TOKENS, first.n_prompt))]
+
+        room = self._batch_tokens
+        if gap_s := min((job.work.max_gap_s for job in streams if job.work.max_gap_s), default=0):
+            pace = self._meter.snapshot()
+            room_s = slack_s(gap_s, max(round_s, pace.round_s(len(streams)))) / self._meter.lateness
+            room = pace.chunk_within(room_s, start, room)
+        stop = first.stops[0] if first.stops else len(first.tokens)
+        end = min(start + room, stop)
+        if end < stop and page_start(end + 1) >= start + TILE_TOKENS:
             end = page_start(end + 1)  # so that a page can leave as soon as it is whole
-        if end > job.n_tokens:
-            chosen.append((job, end))
-            room -= end - job.n_tokens
-        if end < len(job.tokens):
-            break
-    return chosen
+        batch, room = [(first, end)], room - (end - start)
+        # Only prompts so short that their cells cost the others nothing.
+        for job in waiting[1:] if end <= TILE_TOKENS else ():
+            if len(job.tokens) <= min(room, TILE_TOKENS) and job.stops == [len(job.tokens)]:
+                batch.append((job, len(job.tokens)))
+                room -= len(job.tokens)
+        return batch

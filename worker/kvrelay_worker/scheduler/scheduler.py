@@ -15,8 +15,9 @@ from kvrelay_worker.engine.context import Logits, Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.sampler import top_logprobs
 from kvrelay_worker.errors import EngineError
-from kvrelay_worker.scheduler import batching, restore
+from kvrelay_worker.scheduler import restore
 from kvrelay_worker.scheduler.archive import Archive
+from kvrelay_worker.scheduler.batching import Batch, Batcher
 from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sampled, State
 from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
@@ -27,6 +28,7 @@ from kvrelay_worker.state.sections import Section
 log = logging.getLogger(__name__)
 
 _RESET_TRIES = 3
+_RUNNING = (State.PREFILLING, State.DECODING)
 
 
 class Scheduler:
@@ -41,7 +43,8 @@ class Scheduler:
         """`publish` takes events, and whether a slot was freed, to the event loop."""
         self.engine, self.watchdog = engine, watchdog
         self.slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
-        self.pace = PaceMeter(engine.canary_s / 4)
+        self.meter = PaceMeter(engine.prompt_token_s, engine.step_s, *engine.state_sizes())
+        self._batcher = Batcher(self.meter, engine.batch_tokens, exact=engine.exact)
         self.resets = self.evaluated_tokens = 0
         self._cache, self.archive, self._publish = cache, archive, publish
         self._events: list[tuple[Job, Event]] = []
@@ -49,26 +52,33 @@ class Scheduler:
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
-        chosen = batching.choose(self.slots.jobs, self.engine.batch_tokens, exact=self.engine.exact)
-        if not chosen:
-            return False
-        results = self._evaluate(chosen)
+        started_s = time.monotonic()
+        batches = self._batcher.round(self.slots.jobs)
+        for batch in batches:
+            self._run(batch, is_chunk=False)
+        if chunk := self._batcher.chunk(self.slots.jobs, time.monotonic() - started_s):
+            self._run(chunk, is_chunk=True)
+        return bool(batches or chunk)
+
+    def _run(self, batch: Batch, *, is_chunk: bool) -> None:
+        # An earlier batch of this step may have ended some of these.
+        if not (batch := [entry for entry in batch if entry[0].state in _RUNNING]):
+            return
+        results = self._evaluate(batch, is_chunk=is_chunk)
         for job, end, row in results:
             self._record(job, end, row)
-        self.flush()  # tokens leave before the slower work of archiving
         for job, _, row in results:
             self._settle(job, row)
         while victim := self.slots.to_preempt():
             self.end(victim, Fault(Reason.PREEMPTED, "the pool of cells is full"))
         self.flush()
-        return True
 
     def flush(self) -> None:
         if self._events or self._freed:
             self._publish(self._events, self._freed)
             self._events, self._freed = [], False
 
-    def _evaluate(self, chosen: list[tuple[Job, int]]) -> list[tuple[Job, int, Logits | None]]:
+    def _evaluate(self, chosen: Batch, *, is_chunk: bool) -> list[tuple[Job, int, Logits | None]]:
         """The results of the jobs that are still sound afterwards."""
         runs = [
             Run(job.slot, job.tokens[job.n_tokens : end], job.next_pos, end in (job.n_prompt, len(job.tokens)))
@@ -83,13 +93,19 @@ class Scheduler:
             for job, _ in chosen:
                 self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
             return []
-        self.watchdog.measured(*size, time.monotonic() - started_s)
+        seconds = time.monotonic() - started_s
+        self.watchdog.measured(*size, seconds)
+        if is_chunk:
+            beside_streams = any(job.state is State.DECODING for job in self.slots.jobs)
+            self.meter.chunk_took(chosen[0][0].n_tokens, size[0], seconds, beside_streams=beside_streams)
+        else:
+            self.meter.batch_took(len(chosen), size[1] / len(chosen), seconds)
         results = [(job, end, row) for (job, end), row in zip(chosen, rows, strict=True)]
         if broken := [job for job, _, row in results if row is not None and not np.isfinite(row).all()]:
             for job in broken:
                 self.fail(job, Fault(Reason.NON_FINITE_LOGITS, "the model gave non-finite logits"))
             self._scrub(broken)
-        return [result for result in results if result[0].state in (State.PREFILLING, State.DECODING)]
+        return [result for result in results if result[0].state in _RUNNING]
 
     def _record(self, job: Job, end: int, row: Logits | None) -> None:
         count = end - job.n_tokens
@@ -232,7 +248,7 @@ class Scheduler:
         """Frees the slot, and tells the job's call about `fault`."""
         if job.state is State.FREE:
             return
-        if archive and job.state in (State.PREFILLING, State.DECODING):
+        if archive and job.state in _RUNNING:
             try:
                 self.archive.answered(job)
             except EngineError as error:

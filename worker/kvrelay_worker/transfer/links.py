@@ -1,10 +1,12 @@
 """Connections to other workers, and what has been measured of each."""
 
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
+from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
 from kvrelay_common.network import open_channel
 
 Compression = Literal["auto", "on", "off"]
@@ -15,24 +17,26 @@ _CODEC_BYTES_PER_S = 500e6
 # Smaller sections measure the round trip, not the link.
 _MIN_SAMPLE_BYTES = 32 << 10
 _SMOOTHING = 0.3
-_ASSUMED_BYTES_PER_S = 110e6  # gigabit Ethernet
+# A link that seemed slow is avoided, and so is never measured again unless its speed is forgotten.
+_REPORT_FOR_S = 60.0
 
 
 class LinkMeter:
     def __init__(self) -> None:
         self.bytes_per_s: float | None = None
+        self.measured_s = 0.0
         self._saving = 0.15  # of f16 state, until this model's has been measured
 
     def record(self, raw_bytes: int, wire_bytes: int, seconds: float, *, compressed: bool) -> None:
         if raw_bytes < _MIN_SAMPLE_BYTES or seconds <= 0:
             return
-        speed = wire_bytes / seconds
+        speed, self.measured_s = wire_bytes / seconds, time.monotonic()
         self.bytes_per_s = self.bytes_per_s + _SMOOTHING * (speed - self.bytes_per_s) if self.bytes_per_s else speed
         if compressed:
             self._saving += _SMOOTHING * (1 - wire_bytes / raw_bytes - self._saving)
 
     def seconds_for(self, state_bytes: int) -> float:
-        return state_bytes / (self.bytes_per_s or _ASSUMED_BYTES_PER_S)
+        return state_bytes / (self.bytes_per_s or ASSUMED_LINK_BYTES_PER_S)
 
     def should_compress(self, mode: Compression) -> bool:
         """With `auto`: when the link would spend longer on the bytes saved than the codec spends on all of them."""
@@ -71,6 +75,11 @@ class Links:
             idle = [address for address, other in self._links.items() if not other.users]
             if len(idle) > _MAX_IDLE_LINKS:
                 await self._links.pop(idle[0]).channel.close()
+
+    def speeds(self) -> dict[str, float]:
+        since_s = time.monotonic() - _REPORT_FOR_S
+        meters = {address: link.meter for address, link in self._links.items() if link.meter.measured_s > since_s}
+        return {address: meter.bytes_per_s for address, meter in meters.items() if meter.bytes_per_s}
 
     async def close(self) -> None:
         while self._links:

@@ -85,7 +85,7 @@ async def pull(runtime: Runtime, job: Job, limit: int, held_tokens: int) -> bool
             if not (first := await _next(responses)) or not held_tokens < first.offer.state.n_tokens <= limit:
                 return False
             manifest = first.offer.state
-            computing_s = runtime.scheduler.pace.prefill_s(held_tokens, manifest.n_tokens)
+            computing_s = runtime.scheduler.meter.snapshot().prefill_s(held_tokens, manifest.n_tokens)
             if link.meter.seconds_for(manifest.state_bytes) > computing_s:
                 return False
             await _restore(runtime, job, request, manifest, responses, link.meter)

@@ -788,6 +788,7 @@ class Trace(_message.Message):
     FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
     DECODE_MS_FIELD_NUMBER: _builtins.int
     TOTAL_MS_FIELD_NUMBER: _builtins.int
+    PLANNED_MS_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """"remote" (a handoff) or "local"."""
     route_reason: _builtins.str
@@ -819,6 +820,8 @@ class Trace(_message.Message):
     first_token_ms: _builtins.float
     decode_ms: _builtins.float
     total_ms: _builtins.float
+    planned_ms: _builtins.float
+    """The planner's estimate of the last attempt's time to its first token."""
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fallback]: ...
     @_builtins.property
@@ -853,10 +856,11 @@ class Trace(_message.Message):
         first_token_ms: _builtins.float = ...,
         decode_ms: _builtins.float = ...,
         total_ms: _builtins.float = ...,
+        planned_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "decode_evaluated", b"decode_evaluated", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted", b"drafted", "fallback_reason", b"fallback_reason", "fallbacks", b"fallbacks", "first_token_ms", b"first_token_ms", "prefill_evaluated", b"prefill_evaluated", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "prompt_tokens", b"prompt_tokens", "queue_ms", b"queue_ms", "receipt", b"receipt", "replayed", b"replayed", "restore_ms", b"restore_ms", "route", b"route", "route_reason", b"route_reason", "state_bytes", b"state_bytes", "tokenize_ms", b"tokenize_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "decode_evaluated", b"decode_evaluated", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted", b"drafted", "fallback_reason", b"fallback_reason", "fallbacks", b"fallbacks", "first_token_ms", b"first_token_ms", "planned_ms", b"planned_ms", "prefill_evaluated", b"prefill_evaluated", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "prompt_tokens", b"prompt_tokens", "queue_ms", b"queue_ms", "receipt", b"receipt", "replayed", b"replayed", "restore_ms", b"restore_ms", "route", b"route", "route_reason", b"route_reason", "state_bytes", b"state_bytes", "tokenize_ms", b"tokenize_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

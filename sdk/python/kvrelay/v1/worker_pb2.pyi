@@ -132,6 +132,26 @@ Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 class WatchResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LinkBytesPerSEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STATUS_FIELD_NUMBER: _builtins.int
     FOREIGN_SLOTS_FIELD_NUMBER: _builtins.int
     FOREIGN_CELLS_FIELD_NUMBER: _builtins.int
@@ -141,6 +161,9 @@ class WatchResponse(_message.Message):
     PAGES_ADDED_FIELD_NUMBER: _builtins.int
     PAGES_REMOVED_FIELD_NUMBER: _builtins.int
     CACHES_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    LINK_BYTES_PER_S_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -149,6 +172,8 @@ class WatchResponse(_message.Message):
     n_vocab: _builtins.int
     architecture: _builtins.str
     caches: _builtins.bool
+    pinned: _builtins.bool
+    """The worker takes no work of the other role while a worker of that role is up."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
@@ -159,6 +184,12 @@ class WatchResponse(_message.Message):
 
     @_builtins.property
     def pages_removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def pace(self) -> Global___Pace: ...
+    @_builtins.property
+    def link_bytes_per_s(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Recently measured, by the peer's address."""
+
     def __init__(
         self,
         *,
@@ -171,14 +202,61 @@ class WatchResponse(_message.Message):
         pages_added: _abc.Iterable[Global___CachedPage] | None = ...,
         pages_removed: _abc.Iterable[_builtins.int] | None = ...,
         caches: _builtins.bool = ...,
+        pace: Global___Pace | None = ...,
+        pinned: _builtins.bool = ...,
+        link_bytes_per_s: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "n_vocab", b"n_vocab", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "link_bytes_per_s", b"link_bytes_per_s", "n_vocab", b"n_vocab", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    """Measured times, and the size of state. A token's time is a base, and a slope for each token before it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LARGE_BASE_S_FIELD_NUMBER: _builtins.int
+    LARGE_SLOPE_S_FIELD_NUMBER: _builtins.int
+    SMALL_BASE_S_FIELD_NUMBER: _builtins.int
+    SMALL_SLOPE_S_FIELD_NUMBER: _builtins.int
+    STEP_S_FIELD_NUMBER: _builtins.int
+    STREAM_S_FIELD_NUMBER: _builtins.int
+    STATE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_BYTES_FIELD_NUMBER: _builtins.int
+    large_base_s: _builtins.float
+    """A prompt token in a chunk of 64 or more, and in a smaller one."""
+    large_slope_s: _builtins.float
+    small_base_s: _builtins.float
+    small_slope_s: _builtins.float
+    step_s: _builtins.float
+    """A token for one stream, and what each further stream adds."""
+    stream_s: _builtins.float
+    state_token_bytes: _builtins.int
+    checkpoint_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        large_base_s: _builtins.float = ...,
+        large_slope_s: _builtins.float = ...,
+        small_base_s: _builtins.float = ...,
+        small_slope_s: _builtins.float = ...,
+        step_s: _builtins.float = ...,
+        stream_s: _builtins.float = ...,
+        state_token_bytes: _builtins.int = ...,
+        checkpoint_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "large_base_s", b"large_base_s", "large_slope_s", b"large_slope_s", "small_base_s", b"small_base_s", "small_slope_s", b"small_slope_s", "state_token_bytes", b"state_token_bytes", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
 
 @_typing.final
 class CachedPage(_message.Message):
@@ -407,6 +485,7 @@ class Work(_message.Message):
     COLD_FIELD_NUMBER: _builtins.int
     LAST_TURN_TOKENS_FIELD_NUMBER: _builtins.int
     SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
+    MAX_GAP_S_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     coordinator_id: _builtins.str
     fingerprint: _builtins.bytes
@@ -416,6 +495,8 @@ class Work(_message.Message):
     last_turn_tokens: _builtins.int
     source_address: _builtins.str
     """A worker that may hold more of the prompt than the one that is to evaluate it."""
+    max_gap_s: _builtins.float
+    """The longest that other requests' prompts may hold up this one's tokens. Zero is no limit."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -429,10 +510,11 @@ class Work(_message.Message):
         cold: _builtins.bool = ...,
         last_turn_tokens: _builtins.int = ...,
         source_address: _builtins.str = ...,
+        max_gap_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "last_turn_tokens", b"last_turn_tokens", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "last_turn_tokens", b"last_turn_tokens", "max_gap_s", b"max_gap_s", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
