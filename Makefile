@@ -22,7 +22,7 @@ check: $(READY)
 		{ echo "The generated code does not match proto/: run make proto."; exit 1; }
 
 bench: $(READY)
-	$(BIN)/kvrelay bench
+	$(BIN)/kvrelay bench --workload handoff
 
 setup: $(READY)
 

@@ -17,6 +17,14 @@ def size(count: float) -> str:
     return f"{count:.1f} GiB"
 
 
+def figure(value: float) -> str:
+    return (
+        f"{value:,.0f}"
+        if abs(value) >= 100 or float(value).is_integer()
+        else f"{value:.{1 if abs(value) >= 10 else 3}f}"
+    )
+
+
 def printable(text: str) -> str:
     """A model or a peer must not be able to steer the terminal."""
     return "".join(

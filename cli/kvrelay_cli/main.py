@@ -6,7 +6,20 @@ from typing import Any
 
 import click
 
-_COMMANDS = ("demo", "up", "worker", "coordinator", "generate", "chat", "status", "state", "verify", "chaos")
+_COMMANDS = (
+    "demo",
+    "up",
+    "worker",
+    "coordinator",
+    "generate",
+    "chat",
+    "status",
+    "state",
+    "verify",
+    "chaos",
+    "bench",
+    "plan",
+)
 
 
 class _Commands(click.Group):

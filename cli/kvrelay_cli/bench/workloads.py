@@ -1,0 +1,44 @@
+"""Seeded requests. Every server gets the same ones, and no two prompts share a prefix unless that is the point."""
+
+import random
+from dataclasses import dataclass
+
+# Common enough to be one token each, after a space, in most vocabularies.
+_TEXT = """
+time year people way day man thing woman life child world school state family student group country problem hand
+part place case week company system program question work night point home water room mother area money story fact
+month lot right study book eye job word business issue side kind head house service friend father power hour game
+line end member law car city name team minute idea body back parent face level office door health person art war
+history party result change morning reason girl moment air teacher force light river stone road tree
+"""
+_WORDS = _TEXT.split()
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompt_tokens: int = 768
+    output_tokens: tuple[int, int] = (96, 160)
+    clients: int = 4
+    requests: int = 12
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str
+    max_tokens: int
+
+
+def words(rng: random.Random, count: int) -> str:
+    return "".join(f" {word}" for word in rng.choices(_WORDS, k=count))
+
+
+def asks(shape: Shape, seed: str) -> list[Ask]:
+    rng = random.Random(seed)
+    return [Ask(words(rng, shape.prompt_tokens), rng.randint(*shape.output_tokens)) for _ in range(shape.requests)]
+
+
+def pauses_s(count: int, rate: float, seed: str) -> list[float]:
+    """Before each Poisson arrival. They are scaled to the exact rate, which a few draws would miss by far."""
+    rng = random.Random(seed)
+    draws = [rng.expovariate(1) for _ in range(count)]
+    return [draw * count / sum(draws) / rate for draw in draws]
