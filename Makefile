@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/kvrelay demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: $(READY)
 	$(BIN)/ruff check .

@@ -81,6 +81,8 @@ class Cluster:
             exact=settings.is_exact,
             threads=settings.threads,
             cache_ram=_REAL_CACHE_BYTES if settings.model else _TINY_CACHE_BYTES,
+            cache_dir=str(self._rig.folder / name / "cache"),
+            cache_disk=4 * (_REAL_CACHE_BYTES if settings.model else _TINY_CACHE_BYTES),
             hang_timeout=settings.worker_timeout,
         )
 
@@ -88,7 +90,9 @@ class Cluster:
         name = f"coordinator-{index}"
         self._link("client", "clients", name)
         workers = [self._link("control", name, worker.name) for worker in self._rig.workers]
-        return self._rig.coordinator(workers, route="remote", worker_timeout=self.settings.worker_timeout)
+        # One hands off all that it can, and the other plans as users' coordinators do.
+        route = "auto" if index else "remote"
+        return self._rig.coordinator(workers, route=route, worker_timeout=self.settings.worker_timeout)
 
     @property
     def addresses(self) -> list[str]:

@@ -5,10 +5,13 @@ Faults of one lane never overlap, so each may undo all that it finds. The lanes 
 
 import asyncio
 import functools
+import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
@@ -146,6 +149,29 @@ async def _arm(fault: str, roles: Sequence[str], cluster: Cluster, rng: random.R
     return Blow(_names(struck() or workers), bool(struck()), time.monotonic() - armed_s)
 
 
+def _spoil(how: str, path: Path, rng: random.Random) -> None:
+    if how == "deleted":
+        path.unlink()
+        return
+    with path.open("r+b") as file:
+        offset = rng.randrange(path.stat().st_size)
+        if how == "truncated":
+            file.truncate(offset)
+        else:
+            os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+async def _spoil_cache(how: str, cluster: Cluster, rng: random.Random) -> Blow:
+    """Half of one worker's cache files."""
+    worker, spoiled = rng.choice(cluster.workers), 0
+    for path in sorted(Path(worker.options["cache_dir"]).glob("*/*.kvc")):  # noqa: ASYNC240
+        with suppress(OSError, ValueError, IndexError):  # evicted meanwhile, or already empty
+            if rng.random() < 0.5:
+                _spoil(how, path, rng)
+                spoiled += 1
+    return Blow(worker.name, landed=spoiled > 0)
+
+
 def _midstream(strike: Callable[..., Awaitable[Blow]], *arguments: object) -> Kind:
     """A tiny model answers in milliseconds. Slowed just before the blow, its streams are under way when that falls."""
 
@@ -185,6 +211,7 @@ KINDS: dict[str, Kind] = {
         for link in _LINKS
         for how in ("partition", "delay", "cap")
     },
+    **{f"cache_{how}": Kind("state", _on(_spoil_cache, how)) for how in ("flipped", "truncated", "deleted")},
     **{name: Kind("state", _on(_arm, name, ["prefill"])) for name in (*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)},
     **{name: Kind("state", _on(_arm, name, ["prefill", "decode"])) for name in (*ENGINE_FAULTS, *SUBTLE_FAULTS)},
 }

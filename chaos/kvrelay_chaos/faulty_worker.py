@@ -14,6 +14,7 @@ from kvrelay_chaos.frame_faults import FaultyEncoder
 from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_common.process import run_server, start_logging
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.errors import ModelError
 from kvrelay_worker.server import Parts, serve
 
 
@@ -23,7 +24,10 @@ def main(folder: str, config_json: str) -> None:
         sabotage.DEFENCES[defence]()
     parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))
     start_logging("info", config.id or config.role)
-    run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)
+    try:
+        run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)
+    except ModelError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

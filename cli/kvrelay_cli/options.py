@@ -144,8 +144,8 @@ engine = together(
     flag("--zstd", "Compress sent state.", type=click.Choice(["auto", "on", "off"]), default=WorkerConfig.zstd),
     flag(
         "--hang-timeout",
-        "The least time before a step counts as hung.",
-        type=SECONDS,
+        "The least time before a step counts as hung. After 30 times that, the worker exits.",
+        type=click.FloatRange(0.1, 3600),
         default=WorkerConfig.hang_timeout,
     ),
 )

@@ -19,28 +19,30 @@ from kvrelay_coordinator.core.planner import Policy
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.queue import Placement, Queue, Ticket
 
-# Measured on a CPU: what a prompt token costs in a chunk below one tile, against one above.
-_SMALL_CHUNK_COST = 1.45
+# The shape of prefill cost, as measured for a small model on a CPU: the depth at which a token's time has doubled,
+# in chunks of a tile or more and in smaller ones, and how much more a small chunk's token costs at the start.
+_LARGE_DOUBLING_TOKENS, _SMALL_DOUBLING_TOKENS, _SMALL_CHUNK_COST = 1700, 450, 1.2
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Speeds are at the workload's own prompt length."""
+    """Speeds are for prompts of `prompt_tokens`."""
 
     prefill_tokens_per_s: float
     step_tokens_per_s: float
     # What each further stream adds to a step, as a share of it: near 1 on a CPU, near 0 on a GPU.
     stream_share: float = 1.0
     state_token_bytes: int = 0
+    prompt_tokens: int = 0
     slots: int = 8
     cells: int = 1 << 24
 
     @property
     def pace(self) -> Pace:
-        token_s, step_s = 1 / self.prefill_tokens_per_s, 1 / self.step_tokens_per_s
-        return Pace(
-            Line(token_s), Line(_SMALL_CHUNK_COST * token_s), step_s, self.stream_share * step_s, self.state_token_bytes
-        )
+        base_s = 1 / self.prefill_tokens_per_s / (1 + self.prompt_tokens / 2 / _LARGE_DOUBLING_TOKENS)
+        small_s, step_s = _SMALL_CHUNK_COST * base_s, 1 / self.step_tokens_per_s
+        large, small = Line(base_s, base_s / _LARGE_DOUBLING_TOKENS), Line(small_s, small_s / _SMALL_DOUBLING_TOKENS)
+        return Pace(large, small, step_s, self.stream_share * step_s, self.state_token_bytes)
 
 
 def report_of(machine: Machine, name: str, role: str) -> wpb.WatchResponse:

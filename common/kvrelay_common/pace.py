@@ -8,7 +8,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 # From this size on llama.cpp's CPU back end uses a faster attention kernel, which works in tiles of this size.
 TILE_TOKENS = 64
 # The rest of a gap budget is left for the network and for steps that run late.
-_USABLE_GAP = 0.85
+_USABLE_GAP = 0.78
 
 
 class Line(NamedTuple):
@@ -72,13 +72,15 @@ class Pace:
                 return count
         return max(min(int(room_s / max(self.small.at(start + TILE_TOKENS / 2), 1e-9)), most, TILE_TOKENS - 1), 1)
 
-    def slowdown(self, streams: int, gap_s: float, depth: int) -> float:
-        """How many times longer a prefill takes beside running streams."""
+    def slowdown(self, streams: int, gap_s: float, start: int, end: int) -> float:
+        """How many times longer a prefill takes beside running streams, judged at two depths."""
         if not streams:
             return 1.0
-        round_s = self.round_s(streams)
-        count = self.chunk_within(slack_s(gap_s, round_s), depth, 4 * TILE_TOKENS)
-        return (self.chunk_s(depth, count) + round_s) / max(self.prefill_s(depth, depth + count), 1e-9)
+        round_s, factor = self.round_s(streams), 0.0
+        for depth in ((3 * start + end) // 4, (start + 3 * end) // 4):
+            count = self.chunk_within(slack_s(gap_s, round_s), depth, 4 * TILE_TOKENS)
+            factor += (self.chunk_s(depth, count) + round_s) / max(self.prefill_s(depth, depth + count), 1e-9) / 2
+        return factor
 
 
 def slack_s(gap_s: float, round_s: float) -> float:

@@ -54,14 +54,16 @@ class Chain:
         self.tokens: Tokens = np.array(tokens, dtype=np.int32)
         # Entry i is the key of the first i whole pages.
         self._keys = [blake3(fingerprint + salt.encode()).digest(KEY_BYTES)]
+        self.extend(())
 
     def extend(self, tokens: Sequence[int]) -> None:
+        """Other threads may go on reading the keys that there were before."""
         self.tokens = np.concatenate([self.tokens, as_tokens(tokens)])
+        for end in range(len(self._keys) * PAGE_TOKENS, len(self.tokens) + 1, PAGE_TOKENS):
+            self._keys.append(child_key(self._keys[-1], self.tail(end)))
 
     def key(self, n_tokens: int) -> bytes:
         whole, rest = divmod(n_tokens, PAGE_TOKENS)
-        for index in range(len(self._keys) - 1, whole):
-            self._keys.append(child_key(self._keys[index], self.tail((index + 1) * PAGE_TOKENS)))
         return child_key(self._keys[whole], self.tail(n_tokens)) if rest else self._keys[whole]
 
     def tail(self, n_tokens: int) -> Tokens:

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
+from blake3 import blake3
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from kvrelay.errors import (
@@ -207,15 +208,20 @@ class Relay:
         indexes = set(range(len(request.prompts) * n)) - set(request.resume.finished)
         outbox = Outbox(len(indexes), 1 + request.HasField("logprobs") + request.logprobs)
         admitted, choices = Admitted(request, started, started_s, outbox, self._counters), []
+        digest = blake3()
         for number, prompt in enumerate(request.prompts):
             prepared = await self._prepare(pin, wpb.PrepareRequest(prompt=prompt, constraint=request.constraint))
             max_tokens = validation.token_budget(request, prompt, len(prepared.tokens), pin.context_tokens)
             started.prompt_tokens.append(len(prepared.tokens))
             keys = PromptKeys(prepared.tokens, request.cache_salt)
+            digest.update(keys.under(pin.weights.encode()).pages[-1])
             for index in sorted(indexes.intersection(range(number * n, (number + 1) * n))):
                 choices.append(Choice(admitted, index, Need(pin, keys, max_tokens), prepared, n))
                 if index in request.resume.delivered:
                     choices[-1].replay((await self._spell(pin, list(request.resume.delivered[index].ids))).tokens)
+        started.prompts_digest = digest.hexdigest(16)
+        if earlier.prompts_digest not in ("", started.prompts_digest):
+            raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
         return admitted, choices
 
     async def _pin(self, model: str, weights: str = "") -> Pin:

@@ -5,12 +5,18 @@ import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from kvrelay.errors import IncompatibleStateError, InvalidRequestError, UnavailableError, from_rpc_error
+from kvrelay.errors import (
+    DeadlineExceededError,
+    IncompatibleStateError,
+    InvalidRequestError,
+    TransferInterruptedError,
+    from_rpc_error,
+)
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
@@ -24,8 +30,19 @@ from kvrelay_coordinator.core.queue import Ticket
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Connection, Fleet, describe
 
+T = TypeVar("T")
+
+_CLIENT_STALL_S = 60.0
 _BUSY_PAUSE_S = 0.05
 _NOT_THE_FILES_FAULT = (Reason.PREEMPTED, Reason.DRAINING, Reason.NEIGHBOUR_RESET, Reason.STALE_LEASE)
+
+
+async def _from_client(step: Awaitable[T]) -> T:
+    """The call holds a slot, so a client that stalls must not keep it."""
+    try:
+        return await asyncio.wait_for(step, _CLIENT_STALL_S)
+    except TimeoutError:
+        raise DeadlineExceededError(f"the client moved no state for {_CLIENT_STALL_S:g} s") from None
 
 
 def _damaged(detail: object) -> InvalidRequestError:
@@ -49,7 +66,10 @@ class SavedState:
 
         try:
             self._dispatcher.dispatch()
-            view = (await placing).plan.decode
+            placement = await placing
+            # This goes at its client's pace, so no other request may wait for its prefix.
+            self._dispatcher.queue.prefilled(placement, whole=False)
+            view = placement.plan.decode
             work = wpb.Work(
                 request_id=secrets.token_hex(12),
                 coordinator_id=self._fleet.coordinator_id,
@@ -62,11 +82,11 @@ class SavedState:
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                 raise from_rpc_error(error) from None
-            raise UnavailableError(f"the worker failed: {describe(error)}") from None
+            raise TransferInterruptedError(f"the worker failed: {describe(error)}") from None
         except asyncio.CancelledError:
             if not losses:
                 raise
-            raise UnavailableError(f"the worker failed: {losses[0]}") from None
+            raise TransferInterruptedError(f"the worker failed: {losses[0]}") from None
         finally:
             for call in calls:
                 call.cancel()
@@ -85,13 +105,13 @@ class SavedState:
                 unsent = [pb.StateRecord(header=header)]
                 async for event in call:
                     if event.HasField("fault") and not (event.fault.reason == Reason.BUSY and unsent):
-                        raise UnavailableError(f"the worker stopped: {Fault.from_proto(event.fault)}")
+                        raise TransferInterruptedError(f"the worker stopped: {Fault.from_proto(event.fault)}")
                     if event.HasField("frame"):
                         if unsent:
-                            await write(unsent.pop())
-                        await write(pb.StateRecord(frame=event.frame.SerializeToString()))
+                            await _from_client(write(unsent.pop()))
+                        await _from_client(write(pb.StateRecord(frame=event.frame.SerializeToString())))
                     elif event.HasField("manifest"):
-                        await write(pb.StateRecord(manifest=event.manifest.SerializeToString()))
+                        await _from_client(write(pb.StateRecord(manifest=event.manifest.SerializeToString())))
                         return
             await asyncio.sleep(_BUSY_PAUSE_S)
 
@@ -136,14 +156,14 @@ async def _put(transfer: Any, lease: bytes, records: AsyncIterator[pb.StateRecor
     async def write() -> None:
         try:
             with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the verdict says why
-                async for record in records:
+                while record := await _from_client(anext(records, None)):
                     if record.HasField("manifest"):
                         manifests.append(wpb.Manifest.FromString(record.manifest).state)
                         break
                     frame = wpb.TransferRequest.FromString(record.frame)
                     frame.lease, frame.op = lease, wpb.OP_STATE_PUT
                     await transfer.write(frame)
-        except DecodeError:
+        except (DecodeError, DeadlineExceededError):
             pass  # the state then ends early, and the worker says so
         await transfer.done_writing()
 
@@ -153,7 +173,7 @@ async def _put(transfer: Any, lease: bytes, records: AsyncIterator[pb.StateRecor
             if response.HasField("fault"):
                 fault = Fault.from_proto(response.fault)
                 raise (
-                    UnavailableError(f"the worker stopped: {fault}")
+                    TransferInterruptedError(f"the worker stopped: {fault}")
                     if fault.reason in _NOT_THE_FILES_FAULT
                     else _damaged(fault)
                 )
@@ -187,4 +207,4 @@ async def _commit(
                 )
                 raise IncompatibleStateError(message, field="state")
             return pb.LoadStateResponse(worker=worker, n_tokens=n_tokens, state_bytes=manifest.state_bytes)
-    raise UnavailableError(f"{worker} gave up the slot before the state was stored")
+    raise TransferInterruptedError(f"{worker} gave up the slot before the state was stored")

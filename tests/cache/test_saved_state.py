@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+import queue
 import struct
 import subprocess
 import sys
 import zlib
 
+import grpc
 import pytest
 
 import kvrelay
 from kvrelay import state_file
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from support import Pair, fresh_prompt, other_than
 
 
@@ -118,3 +122,22 @@ def test_the_commands_and_the_async_client(pair, tmp_path):
             return await client.load_state(path)
 
     assert asyncio.run(use()).n_tokens == 6
+
+
+def test_a_stalled_load_holds_up_no_other_request(saved, pair):
+    header = next(state_file.records(saved))
+    header.header.cache_salt, stalled = "stalled", queue.SimpleQueue()
+    stalled.put(pb.LoadStateRequest(record=header))
+    with grpc.insecure_channel(pair.coordinator.address) as channel:
+        call = InferenceServiceStub(channel).LoadState.future(iter(stalled.get, None))
+        pair.coordinator.wait_for(lambda status: status.running, "the load to start")
+        pair.checked(list(header.header.tokens), cache_salt="stalled", timeout=20)
+        call.cancel()
+    stalled.put(None)
+
+
+def test_a_save_outlives_its_worker(rig, tiny, tmp_path):
+    pair, prompt = Pair.start(rig, tiny()), fresh_prompt(1500)
+    pair.decode.faults.hold("fatal_token", prompt[1000])
+    assert pair.client.save_state(tmp_path / "state", prompt).tokens == prompt
+    assert not pair.decode.alive

@@ -53,7 +53,7 @@ def test_the_least_recently_used_leaf_goes_first(tier, tmp_path):
 
 def test_staged_pages_count_but_do_not_serve():
     cache, staging, dropped = Cache(room_for(4)), Staging(), Staging()
-    store(cache, chain(1), 9, dropped)
+    store(cache, chain(1), 7, dropped)
     assert (pages(cache, chain(1)), room_for(3) < cache.ram_bytes <= room_for(4)) == (0, True)
     cache.settle(dropped, publish=False)
     cache.settle(dropped, publish=True)

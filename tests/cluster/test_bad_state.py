@@ -27,6 +27,8 @@ CAUGHT_AS = [
     ("prefill", "infinite_logits", "non_finite_logits"),
     ("prefill", "forged_section", "receipt_mismatch"),
     ("prefill", "nan_page", "non_finite_state"),
+    ("prefill", "nan_value", "non_finite_state"),
+    ("decode", "nan_restore", "non_finite_logits"),
     ("decode", "restore_fails", "restore_failed"),
     ("decode", "restore_lies", "restore_failed"),
 ]

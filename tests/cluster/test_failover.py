@@ -5,9 +5,12 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 import kvrelay
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from kvrelay_chaos.rig import wait_until
 from support import Pair, fresh_prompt, read_tokens, reasons
 
@@ -227,3 +230,38 @@ def test_a_worker_that_loads_its_model_shows_as_loading(rig, tiny):
         early = pool.submit(coordinator.client.generate, "a", max_tokens=1)
         template.write_text("{{ messages }}")
         assert len(early.result().tokens) == 1
+
+
+def test_a_request_waits_for_a_busy_worker_rather_than_die_on_a_broken_one(rig, tiny):
+    healthy = rig.worker(tiny(), "decode", slots=1)
+    healthy.faults.hold("slow", 0.02)
+    with rig.coordinator([healthy]).client.stream("a", ignore_eos=True) as blocker, ThreadPoolExecutor() as pool:
+        read_tokens(blocker, 1)
+        broken = rig.worker(tiny(), "decode")
+        for _ in range(9):
+            broken.faults.arm("step_fails")
+        coordinator = rig.coordinator(max_failures=3)
+        coordinator.wait_ready()
+        waiting = pool.submit(coordinator.client.generate, "b", max_tokens=1)
+        coordinator.wait_for(lambda s: s.fallbacks.get("engine_failed") == 2 and s.queued, "the request to wait")
+        blocker.cancel()
+        assert waiting.result().trace.decode_worker == healthy.name
+
+
+def test_a_worker_that_hangs_for_good_exits(rig, tiny):
+    worker = rig.worker(tiny(), "both", hang_timeout=0.05)
+    coordinator = rig.coordinator(worker_wait=0.5)
+    coordinator.wait_ready()
+    worker.faults.hold("hang", True)
+    with pytest.raises(kvrelay.UnavailableError):
+        coordinator.client.generate("a")
+    assert worker.child.process.wait(30) == 1
+    assert "hung for good" in worker.log()
+
+
+def test_a_resume_with_another_prompt_is_refused(cluster):
+    with grpc.insecure_channel(cluster.coordinator.address) as channel:
+        generate = InferenceServiceStub(channel).Generate
+        first, *_ = generate(pb.GenerateRequest(prompts=[{"text": "Monday"}], max_tokens=1))
+        with pytest.raises(grpc.RpcError, match="not the one that the broken stream had"):
+            list(generate(pb.GenerateRequest(prompts=[{"text": "Friday"}], resume={"started": first.started})))

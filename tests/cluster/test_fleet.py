@@ -35,9 +35,9 @@ def test_the_queue_is_bounded(rig, tiny):
         assert [len(future.result().tokens) for future in waiting] == [2, 2]
 
 
-def test_load_is_spread_and_models_are_kept_apart(rig, tiny):
+def test_all_workers_are_used_and_models_are_kept_apart(rig, tiny):
     for family, role in [("llama", "prefill"), ("llama", "prefill"), ("llama", "decode"), ("llama", "decode")]:
-        rig.worker(tiny(family), role).faults.hold("slow", 0.02)
+        rig.worker(tiny(family), role, slots=2).faults.hold("slow", 0.02)
     rig.worker(tiny("mamba"), "both", alias="snake")
     coordinator = rig.coordinator(route="remote")
     coordinator.wait_ready()
@@ -100,3 +100,14 @@ def test_an_answer_that_outgrows_its_worker_moves(rig, tiny):
     answer = stream.result()
     assert (answer.trace.decode_worker, reasons(answer)) == (large.name, ["preempted"])
     assert drift(tiny(), prompt, answer) < TOLERANCE
+
+
+def test_a_prefill_begun_on_one_worker_finishes_on_another(rig, tiny):
+    pair = Pair.start(rig, tiny(), coordinator={"route": "auto"})
+    pair.prefill.faults.hold("slow", 0.15)  # which its pace shows only after some steps
+    answer = pair.checked(fresh_prompt(15_000))
+    trace = answer.trace
+    assert (reasons(answer), trace.route, trace.route_reason) == (["rebalanced"], "local", "local_is_sooner")
+    assert trace.prefill_evaluated >= 256
+    assert trace.prefill_evaluated + trace.decode_evaluated <= 15_000
+    assert pair.coordinator.wait_idle().workers[1].resets == 0

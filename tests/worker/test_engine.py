@@ -66,5 +66,29 @@ def test_the_limit_for_a_hang_follows_the_measured_step():
     watchdog.begin(0, tokens=256, context_tokens=512)
     assert (watchdog.is_stuck(299), watchdog.is_stuck(301)) == (False, True)
     assert watchdog.limit_s(256, 8192) == 4 * 300  # attention has grown since
+    assert (watchdog.is_hopeless(419), watchdog.is_hopeless(421)) == (False, True)
     watchdog.end()
     assert not watchdog.is_stuck(1e9)
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "bf16", "f32", "q8_0", "q4_0"])
+@pytest.mark.parametrize("family", ["llama", "qwen2vl", "gemma3", "mamba2", "qwen35"])
+def test_the_scan_reaches_the_end_of_every_kind_of_state(tiny, family, kv_type):
+    engine = open_engine(tiny(family), type_k=kv_type, type_v=kv_type)
+    engine.evaluate([Run(0, list(range(5, 105)), 31_740, False)])  # as f16, these positions would be NaN
+    blobs = [(engine.export_page(0, 31_740, 31_840), False)] if family != "mamba2" else []
+    for blob, checkpoint in blobs + [(engine.export_checkpoint(0), True)] * engine.needs_checkpoint:
+        assert engine.is_finite(blob, checkpoint=checkpoint)
+        end = len(blob) - (0 if checkpoint else 64)  # a page ends with an empty checkpoint
+        blob[end - 36 : end] = 0xFF
+        assert not engine.is_finite(blob, checkpoint=checkpoint)
+
+
+@pytest.mark.parametrize("family", ["mamba", "qwen35"])
+def test_a_checkpoint_of_two_states_would_abort(tiny, family):
+    engine = open_engine(tiny(family))
+    engine.evaluate([Run(0, [5, 6], 0, False)])
+    checkpoint = engine.export_checkpoint(0)
+    checkpoint[8] = 2
+    with pytest.raises(EngineError, match="exactly one"):
+        engine.import_checkpoint(1, checkpoint)

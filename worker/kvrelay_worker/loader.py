@@ -11,6 +11,7 @@ from kvrelay_common.pages import page_start
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job
 from kvrelay_worker.scheduler.restore import check_length
+from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Header, Section
 
 # The engine restores only between steps, so a fast source needs several pages to be waiting for it.
@@ -20,10 +21,11 @@ _WAITING_SECTIONS = 4
 class Loader:
     """One restore, of the job's first `n_tokens`, into its slot."""
 
-    def __init__(self, runtime: Runtime, job: Job, n_tokens: int) -> None:
+    def __init__(self, runtime: Runtime, job: Job, n_tokens: int, staging: Staging | None = None) -> None:
+        """Sections from a peer need a `staging`."""
         self._runtime, self._job, self._n_tokens = runtime, job, n_tokens
         self._waiting: deque[asyncio.Future[None]] = deque()
-        runtime.thread.call(runtime.scheduler.begin_load, job, n_tokens)
+        runtime.thread.call(runtime.scheduler.begin_load, job, n_tokens, staging)
 
     def admit(self, wire: wpb.SectionHeader) -> Header:
         """Checks a peer's claim of a section before any memory is set aside for it."""

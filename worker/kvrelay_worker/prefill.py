@@ -32,10 +32,12 @@ async def start_prefill(runtime: Runtime, job: Job) -> None:
             _note(job, Reason.PULL_FAILED, f"from {job.work.source_address}: {fault}")
         hit = cache.match(job.chain, limit, runtime.reuse)
 
-    if hit.shared_tokens - hit.n_tokens >= PAGE_TOKENS and not exact:
+    if hit.shared_tokens - hit.n_tokens >= PAGE_TOKENS:
         job.branch_tokens = hit.shared_tokens  # the next prompt that parts here will find a checkpoint
         if not hit.n_tokens:
-            _note(job, Reason.NO_CHECKPOINT, f"{hit.shared_tokens} tokens are cached, but no checkpoint among them")
+            _note(
+                job, Reason.NO_CHECKPOINT, f"{hit.shared_tokens} tokens are cached, but no usable checkpoint among them"
+            )
     for attempt in (hit, MISS):
         try:
             loader = Loader(runtime, job, attempt.n_tokens)

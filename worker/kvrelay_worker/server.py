@@ -4,13 +4,14 @@ import asyncio
 import logging
 import socket
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-from kvrelay_common.limits import MAX_MESSAGE_BYTES
+from kvrelay_common.limits import HEARTBEAT_S, MAX_MESSAGE_BYTES
 from kvrelay_common.network import Listener, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_worker import models
@@ -92,7 +93,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     await listener.server.start()
     announce({"listen": listener.address})
 
-    async def start() -> None:
+    async def start_and_watch() -> None:
         runtime = service.runtime = await thread.start(lambda: _load(config, parts, thread, service))
         service.changed()
         await listener.set_serving(True)
@@ -102,12 +103,14 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
             *(runtime.model_name, listener.address, config.role, ",".join(engine.weights.gpus) or "CPU"),
             *(config.threads, engine.slots, engine.pool_tokens),
         )
+        while not runtime.scheduler.watchdog.is_hopeless(time.monotonic()):  # noqa: ASYNC110
+            await asyncio.sleep(HEARTBEAT_S)
+        raise ModelError("the engine has hung for good: exiting, so that this worker can be started again")
 
-    starting, stopping = asyncio.create_task(start()), asyncio.create_task(stop.wait())
+    running, stopping = asyncio.create_task(start_and_watch()), asyncio.create_task(stop.wait())
     try:
-        await first_of(stopping, thread.ended)
-        if thread.ended.done():
-            thread.ended.result()
+        for finished in await first_of(stopping, running, thread.ended):
+            finished.result()
         await listener.set_serving(False)
         service.drain()
         with suppress(TimeoutError):
@@ -117,7 +120,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
                 if service.runtime:
                     await thread.ended
     finally:
-        await cancel(starting, stopping)
+        await cancel(running, stopping)
         await listener.server.stop(None)
         if service.runtime:
             await service.runtime.links.close()

@@ -109,7 +109,7 @@ class WorkerService:
             id=self._id, address=config.advertise or "", role=config.role, source=config.model, state="loading"
         )
         if self.runtime is None:
-            return wpb.WatchResponse(status=status)
+            return wpb.WatchResponse(status=status, alias=config.alias or "")
         engine, scheduler = self.runtime.engine, self.runtime.scheduler
         stuck = scheduler.watchdog.is_stuck(time.monotonic())
         status.state = "stuck" if stuck else "draining" if self._draining else "ready"

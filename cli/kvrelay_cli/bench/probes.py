@@ -31,6 +31,7 @@ Figures = Generator[dict[str, float], None, None]
 _GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 _PAIR: dict[str, dict[str, Any]] = {"prefill": {}, "decode": {}}
 _LONG_TOKENS, _SHORT_TOKENS, _ANSWER_TOKENS = 2048, 256, 128
+_TURNS, _TURN_TOKENS = 7, 24
 _LINK_BYTES_PER_S = 100e6 / 8
 
 
@@ -69,20 +70,31 @@ def _arrivals(client: Client, prompt: list[int], streams: int, max_tokens: int) 
     return arrivals
 
 
-def _tokens_per_s(client: Client, prompt: list[int], streams: int) -> float:
+def _tokens_per_s(client: Client, prompt: list[int], streams: int, max_tokens: int = _ANSWER_TOKENS) -> float:
     """While all the streams run."""
-    arrivals = _arrivals(client, prompt, streams, _ANSWER_TOKENS)
+    arrivals = _arrivals(client, prompt, streams, max_tokens)
     start_s, end_s = max(each[0] for each in arrivals), min(each[-1] for each in arrivals)
     return sum(start_s < at_s <= end_s for each in arrivals for at_s in each) / (end_s - start_s)
 
 
-def _bare_tokens_per_s(reference: Reference, prompt: list[int], streams: int) -> float:
-    reference.clear()
-    tokens = [int(reference.prefill(prompt, sequence).argmax()) for sequence in range(streams)]
-    started_s = time.perf_counter()
-    for _ in range(_ANSWER_TOKENS - 1):
-        tokens = [int(row.argmax()) for row in reference.step(tokens)]
-    return streams * (_ANSWER_TOKENS - 1) / (time.perf_counter() - started_s)
+def _decode_figures(client: Client, bare: Reference, streams: int) -> dict[str, float]:
+    """In short turns, since a shared machine's memory speed changes from one second to the next."""
+    prompt = _prompt(client, _SHORT_TOKENS + _TURNS * _TURN_TOKENS)
+    bare.clear()
+    for sequence in range(streams):
+        bare.prefill(prompt[:_SHORT_TOKENS], sequence)
+    ours, theirs = [], []
+    for start in range(_SHORT_TOKENS, len(prompt), _TURN_TOKENS):
+        ours.append(_tokens_per_s(client, prompt[:start], streams, _TURN_TOKENS))
+        started_s, tokens = time.perf_counter(), [prompt[start]] * streams
+        for _ in range(_TURN_TOKENS):
+            tokens = [int(row.argmax()) for row in bare.step(tokens)]
+        theirs.append(streams * _TURN_TOKENS / (time.perf_counter() - started_s))
+    return {
+        f"decode_{streams}_tokens_per_s": statistics.median(ours),
+        f"decode_{streams}_bare_tokens_per_s": statistics.median(theirs),
+        f"decode_{streams}_ratio": statistics.median(a / b for a, b in zip(ours, theirs, strict=True)),
+    }
 
 
 def handoff(model: Path) -> Figures:
@@ -102,14 +114,7 @@ def handoff(model: Path) -> Figures:
             bare_s, handoff_s = _bare_prefill_s(bare, prompt), _first_token(client, prompt, "remote")[0]
             figures = {"first_token_s": handoff_s, "bare_prefill_s": bare_s, "first_token_ratio": handoff_s / bare_s}
             for streams in (1, 4):
-                prompt = _prompt(client, _SHORT_TOKENS)
-                theirs, ours = _bare_tokens_per_s(bare, prompt, streams), _tokens_per_s(client, prompt, streams)
-                name = f"decode_{streams}"
-                figures |= {
-                    f"{name}_tokens_per_s": ours,
-                    f"{name}_bare_tokens_per_s": theirs,
-                    f"{name}_ratio": ours / theirs,
-                }
+                figures |= _decode_figures(client, bare, streams)
             traces = [_first_token(resending.client, resent, "remote")[1].trace for _ in range(5)]
             yield figures | {
                 "transfer_mb_per_s": statistics.median(t.state_bytes / t.transfer_ms / 1000 for t in traces)

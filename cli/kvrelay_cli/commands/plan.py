@@ -72,7 +72,9 @@ def command(
     machine: tuple[Machine, ...], link_mbit: float, state_kb: float, max_gap_ms: int, as_json: bool, **shape: Any
 ) -> None:
     """Simulate a workload on your machines, to see whether splitting pays and which roles to give."""
-    machines = [replace(each, state_token_bytes=int(state_kb * 1000)) for each in machine]
+    machines = [
+        replace(each, state_token_bytes=int(state_kb * 1000), prompt_tokens=shape["prompt_tokens"]) for each in machine
+    ]
     whole, *splits = rows = _simulate(machines, Shape(**shape), max_gap_ms / 1000, link_mbit * 1e6 / 8)
     split = max(splits, key=lambda row: row["tokens_per_s"], default=whole)
     pays = split["tokens_per_s"] > _MARGIN * whole["tokens_per_s"]

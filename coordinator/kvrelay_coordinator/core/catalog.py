@@ -50,9 +50,9 @@ def _model_meant(name: str, workers: Sequence[WorkerView]) -> str | None:
     known = [worker for worker in workers if worker.model]
     if any(worker.model == name for worker in known):
         return name
-    sources = {worker.report.status.source for worker in known}
-    loading = [worker for worker in workers if worker.state == "loading"]
-    if not known or any(worker.report.status.source not in sources for worker in loading):
+    # Without an alias, a model's name is a part of its path or repository.
+    loading = (worker.report for worker in workers if worker.state == "loading" and not worker.model)
+    if not known or (name and any(name in (report.alias or report.status.source) for report in loading)):
         return None  # it may be the one that is on its way
     if len(names := sorted({worker.model for worker in _decoders_first(known)})) == 1:
         return names[0]

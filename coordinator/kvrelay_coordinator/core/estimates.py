@@ -12,6 +12,8 @@ class Reading(NamedTuple):
     """A worker evaluating the prompt."""
 
     seconds: float
+    # What it costs the streams that run there.
+    stall_s: float
     # What it need not evaluate, and the peer that it should ask for that.
     cached_tokens: int
     source: WorkerView | None
@@ -40,7 +42,8 @@ class Estimates:
         elif (offered := self.cached[source]) > cached:
             pull_s = pace.state_bytes(offered - cached) / source.link_bytes_per_s(reader)
             cached, pull_s = (offered, pull_s) if pull_s < pace.prefill_s(cached, offered) else (cached, 0.0)
-        return Reading(pull_s + reader.prefill_wait_s(cached, self._n_prompt, self._gap_s), cached, source)
+        wait_s, stall_s = reader.prefill_cost_s(cached, self._n_prompt, self._gap_s)
+        return Reading(pull_s + wait_s, stall_s, cached, source)
 
     def handoff_s(self, reader: WorkerView, decode: WorkerView) -> float:
         """Pages travel during the prefill, so only the last one shows, unless the link is the slower of the two."""

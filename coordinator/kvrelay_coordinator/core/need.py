@@ -1,5 +1,6 @@
 """One choice's demand on the fleet, and what its earlier attempts have taught."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvrelay_common.limits import cells_to_admit
@@ -19,8 +20,8 @@ class Need:
     # Set where only one kind of worker will do.
     fingerprint: bytes | None = None
     resend_from: str | None = None
-    # Addresses. A decode worker is avoided only while there is another.
-    avoid_decode: set[str] = field(default_factory=set)
+    # By address. A decode worker is avoided only while there is another.
+    decode_failures: Counter[str] = field(default_factory=Counter)
     avoid_prefill: set[str] = field(default_factory=set)
     # Tokens that a worker has just computed for another request, and may not have reported yet.
     warm: dict[str, int] = field(default_factory=dict)

@@ -12,11 +12,14 @@ from kvrelay_coordinator.core.workers import WorkerView
 
 # Below this, a handoff's round trips cost more than the pause that it spares other streams.
 _MIN_HANDOFF_TOKENS = 128
+_MAX_TRIES_PER_WORKER = 2
 # A worker's streams count by the time that this much of the answer would take beside them.
 _ANSWER_TOKENS = 64
 # Roles are preferences. A prefill worker takes a stream once it would run there this many steps faster per token,
 # and a decode worker takes a long prompt once that is sooner by this factor and this margin.
 _ROLE_STEPS = 1.5
+# A stream there also slows the prompts to come, which are taken to be like its own.
+_ROLE_PROMPTS = 2.0
 _ROLE_FACTOR, _ROLE_MARGIN_S = 1.1, 0.02
 
 
@@ -32,6 +35,7 @@ class Plan:
     prefill: WorkerView | None
     reason: str
     first_token_s: float
+    stall_s: float
     # What the worker that evaluates the prompt is expected to find, here or at `source`.
     cached_tokens: int
     source: WorkerView | None
@@ -48,6 +52,8 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     peers = [w for w in workers if w.ready and need.pin.covers(w) and need.fingerprint in (None, w.fingerprint)]
     if not (able := [worker for worker in peers if need.n_tokens <= worker.report.context_tokens]):
         return Wait.FOR_WORKER
+    # A worker that fails every attempt always has room, so it must not be preferred to waiting for another.
+    able = [worker for worker in able if need.decode_failures[worker.address] < _MAX_TRIES_PER_WORKER] or able
     decoders = [worker for worker in able if worker.role != "prefill"]
     willing = [w for w in able if w.role != "prefill" or (policy.route == "auto" and not w.report.pinned)]
     sound = [worker for worker in willing if now_s >= worker.backoff.until_s]
@@ -87,7 +93,7 @@ class _Planner:
             (worker for worker in self._sound_readers if worker.has_room(need.prompt.n_tokens, now_s)),
             key=lambda w: (
                 w.address != need.resend_from,
-                self._by_role(w, estimates.reading(w).seconds),
+                self._by_role(w, estimates.reading(w).seconds + estimates.reading(w).stall_s),
                 w.slots_taken,
             ),
         )
@@ -96,20 +102,23 @@ class _Planner:
     def _by_role(reader: WorkerView, seconds: float) -> float:
         return seconds if reader.role == "prefill" else _against_role(seconds)
 
-    def option(self, decode: WorkerView) -> tuple[tuple[bool, bool, bool, bool, float], Plan]:
+    def option(self, decode: WorkerView) -> tuple[tuple[float, ...], Plan]:
         """The best plan that decodes on this worker, after its rank."""
         need, pace = self._need, decode.pace
         chosen = self._plan_for(decode)
         round_s = pace.round_s(decode.streams + 1)
-        stream_s = round_s + (_ROLE_STEPS * pace.step_s if decode.role == "prefill" else 0)
+        answer_s = _ANSWER_TOKENS * round_s
+        if decode.role == "prefill":
+            answer_s += _ANSWER_TOKENS * _ROLE_STEPS * pace.step_s + _ROLE_PROMPTS * pace.prefill_s(0, need.n_tokens)
         as_meant = chosen.reason in ("short_prompt", "cached") or (chosen.prefill and chosen.prefill.role == "prefill")
-        first_token_s = chosen.first_token_s if as_meant else _against_role(chosen.first_token_s)
+        prefill_s = chosen.first_token_s + chosen.stall_s
         rank = (
-            decode.address in need.avoid_decode,
+            need.decode_failures[decode.address],
             need.prompt.n_tokens + need.max_tokens > decode.report.context_tokens,
             self._policy.route == "remote" and chosen.prefill is None,
             round_s > self._policy.max_gap_s,
-            first_token_s + _ANSWER_TOKENS * stream_s,
+            decode.role == "prefill" and any(claim.unread for claim in decode.claims),  # its own work comes first
+            (prefill_s if as_meant else _against_role(prefill_s)) + answer_s,
         )
         return rank, chosen
 
@@ -118,7 +127,7 @@ class _Planner:
         here = estimates.reading(decode)
 
         def local(reason: str, fallback: Fault | None = None) -> Plan:
-            return Plan(decode, None, reason, here.seconds, here.cached_tokens, here.source, fallback)
+            return Plan(decode, None, reason, here.seconds, here.stall_s, here.cached_tokens, here.source, fallback)
 
         if not self._has_decoders:
             detail = "no decode worker is ready, so a prefill worker answers"
@@ -134,12 +143,13 @@ class _Planner:
             return local("no_prefill_worker", self._why_no_reader(decode))
         handoff_s, there = estimates.handoff_s(reader, decode), estimates.reading(reader)
         bound = route == "remote" or (decode.role == "decode" and decode.report.pinned)
-        if not bound and self._by_role(decode, here.seconds) <= self._by_role(reader, handoff_s):
+        local_cost_s = self._by_role(decode, here.seconds + here.stall_s)
+        if not bound and local_cost_s <= self._by_role(reader, handoff_s + there.stall_s):
             return local("local_is_sooner")
         reason = "route_remote" if route == "remote" else "pinned_roles" if bound else "handoff_is_sooner"
         if reason == "handoff_is_sooner" and handoff_s >= here.seconds:
-            reason = "prefill_role"
-        return Plan(decode, reader, reason, handoff_s, there.cached_tokens, there.source)
+            reason = "spares_streams" if here.stall_s else "prefill_role"
+        return Plan(decode, reader, reason, handoff_s, there.stall_s, there.cached_tokens, there.source)
 
     def _why_no_reader(self, decode: WorkerView) -> Fault | None:
         """None where the cluster is not meant to hand off, or is merely busy."""

@@ -163,11 +163,11 @@ class Queue:
             if placement.done_tokens == need.prompt.n_tokens:
                 continue
             placement.unclaim()
-            staying_s = reader.prefill_wait_s(placement.done_tokens, need.prompt.n_tokens, self._policy.max_gap_s)
+            staying_s = sum(reader.prefill_cost_s(placement.done_tokens, need.prompt.n_tokens, self._policy.max_gap_s))
             other = self._directory.plan(need, self._policy, now_s) if staying_s > _MIN_MOVE_GAIN_S else None
             placement.claim()
             if isinstance(other, Plan) and not any(claim.unread for claim in (other.prefill or other.decode).claims):
-                gain_s = staying_s - other.first_token_s
+                gain_s = staying_s - other.first_token_s - other.stall_s
                 if gain_s > max(_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE * staying_s):
                     need.moved = True
                     return placement

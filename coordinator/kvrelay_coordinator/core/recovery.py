@@ -1,5 +1,7 @@
 """What the next attempt does differently, and when there is none. Every cause of failure comes through here."""
 
+from collections import Counter
+
 from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError
 from kvrelay_common.faults import Reason
 from kvrelay_coordinator.core.attempt import Abort, Phase, Side
@@ -57,7 +59,7 @@ class Recovery:
             need.resend_from = plan.prefill.address
             if self._failed_handoffs > 1:
                 need.avoid_prefill.add(plan.prefill.address)
-                need.avoid_decode.add(plan.decode.address)
+                need.decode_failures[plan.decode.address] |= 1  # it may be the receiver, but that is only a guess
             need.local_only = self._failed_handoffs >= _HANDOFF_TRIES
         need.cold |= reason in _NON_FINITE
         # A resend that fails as well may be resending a damaged page.
@@ -65,12 +67,16 @@ class Recovery:
 
     def _avoid(self, plan: Plan, worker: WorkerView, now_s: float) -> None:
         worker.backoff.failed(now_s)
-        (self._need.avoid_decode if worker is plan.decode else self._need.avoid_prefill).add(worker.address)
+        if worker is plan.decode:
+            self._need.decode_failures[worker.address] += 1
+        else:
+            self._need.avoid_prefill.add(worker.address)
 
     def _count(self, abort: Abort) -> None:
         self._failures += 1
         if self._need.accepted_tokens > self._accepted_at_failure:
             self._accepted_at_failure, self._failures_in_a_row = self._need.accepted_tokens, 0
+            self._need.decode_failures = Counter(dict.fromkeys(self._need.decode_failures, 1))
         # Without a lease, the worker was gone before it saw this request.
         self._failures_in_a_row += abort.phase is not Phase.LEASING
         if (

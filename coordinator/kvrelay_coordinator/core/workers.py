@@ -9,6 +9,9 @@ from kvrelay_common.pages import fingerprint_digest
 from kvrelay_coordinator.core.index import Holders, PageIndex
 
 _UNKNOWN_PACE = Pace(Line(0), Line(0), 0, 0)
+# A second that a worker's streams lose, against a second until a first token. It does not grow with their number, or
+# a busy decode worker would never spend its slack.
+_STALL_WEIGHT = 0.4
 _FREE_FAILURES = 2
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
@@ -97,12 +100,16 @@ class WorkerView:
     def streams(self) -> int:
         return sum(claim.decodes for claim in self.claims) + self.report.foreign_slots
 
-    def prefill_wait_s(self, start: int, end: int, gap_s: float) -> float:
-        """The time that one more prefill adds. The shortest goes first, so it waits for some and delays the others."""
-        pace = self.pace
+    def prefill_cost_s(self, start: int, end: int, gap_s: float) -> tuple[float, float]:
+        """The time that one more prefill adds to first tokens, and what it costs the streams here.
+
+        The shortest prompt goes first, so it waits for some and delays the others.
+        """
+        pace, streams = self.pace, self.streams
         own_s = pace.prefill_s(start, end)
         others_s = sum(min(pace.prefill_s(c.unread.start, c.unread.stop), own_s) for c in self.claims if c.unread)
-        return (own_s + others_s) * pace.slowdown(self.streams, gap_s, (start + end) // 2)
+        slowdown = pace.slowdown(streams, gap_s, start, end)
+        return (own_s + others_s) * slowdown, _STALL_WEIGHT * own_s * slowdown if streams else 0.0
 
     def link_bytes_per_s(self, peer: "WorkerView") -> float:
         """Whichever end dialled has measured it."""

@@ -14,6 +14,7 @@ from kvrelay.errors import (
     CancelledError,
     DeadlineExceededError,
     KvrelayError,
+    TransferInterruptedError,
     UnavailableError,
     from_rpc_error,
     is_transport_error,
@@ -21,6 +22,7 @@ from kvrelay.errors import (
 from kvrelay.v1 import inference_pb2 as pb
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_MAX_INTERRUPTIONS = 6
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -61,7 +63,7 @@ class Redial:
         self._coordinators, self._index = coordinators, coordinators.preferred
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._patience_s = coordinators.connect_s
-        self._failing_since_s, self._failures = 0.0, 0
+        self._failing_since_s, self._failures, self._interruptions = 0.0, 0, 0
 
     @property
     def stub(self) -> Any:
@@ -78,7 +80,11 @@ class Redial:
     def failed(self, error: grpc.RpcError) -> float:
         """Returns how long to pause before the next try, or raises the typed error."""
         if not is_transport_error(error):
-            raise from_rpc_error(error) from None
+            typed = from_rpc_error(error)
+            self._interruptions += 1
+            if not isinstance(typed, TransferInterruptedError) or self._interruptions > _MAX_INTERRUPTIONS:
+                raise typed from None
+            return random.uniform(0.1, 0.2) * 2.0**self._interruptions
         now_s, names = time.monotonic(), self._coordinators.names
         if not self._failures:
             self._failing_since_s = now_s

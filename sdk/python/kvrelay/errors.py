@@ -76,6 +76,12 @@ class UnavailableError(KvrelayError):
     http_status = 503
 
 
+class TransferInterruptedError(UnavailableError):
+    """A worker gave up saving or loading state, through no fault of the request. The SDK tries again by itself."""
+
+    code = "transfer_interrupted"
+
+
 class AttemptsExhaustedError(KvrelayError):
     """Attempt after attempt failed. The request itself may be the cause, so think before sending it again."""
 
@@ -115,7 +121,10 @@ _GENERAL = (
     CancelledError,
 )
 _BY_STATUS = {kind.grpc_status: kind for kind in _GENERAL}
-_BY_CODE = {kind.code: kind for kind in (*_GENERAL, ContextLengthError, IncompatibleStateError, RequestTooLargeError)}
+_BY_CODE = {
+    kind.code: kind
+    for kind in (*_GENERAL, ContextLengthError, IncompatibleStateError, RequestTooLargeError, TransferInterruptedError)
+}
 
 
 def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:

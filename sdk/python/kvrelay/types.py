@@ -13,6 +13,7 @@ class Started:
     weights: str
     seed: int
     prompt_tokens: list[int]
+    prompts_digest: str
 
 
 @dataclass(frozen=True)

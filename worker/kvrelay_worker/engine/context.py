@@ -1,6 +1,7 @@
 """One llama.cpp context with a unified pool of cells. Every call that llama.cpp would abort on is checked first."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,6 +66,13 @@ _GGML_TYPE_BF16 = 30  # the binding has no name for it
 
 def _pointer(array: NDArray[Any], element: Any) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(element))
+
+
+@functools.lru_cache(maxsize=512)
+def _rows_at(address: int, n_rows: int, n_vocab: int) -> tuple[Logits, ...]:
+    """Views of llama.cpp's output buffer. It seldom moves, and making them costs more than sampling."""
+    memory = (ctypes.c_float * (n_rows * n_vocab)).from_address(address)
+    return tuple(np.frombuffer(memoryview(memory), np.float32).reshape(n_rows, n_vocab))
 
 
 class Context:
@@ -134,8 +142,8 @@ class Context:
         if not n_rows:
             llama_cpp.llama_synchronize(self._handle)  # a GPU may still be at work, and a step's time should say so
             return [None] * len(runs)
-        shape = (n_rows, self._weights.vocabulary.size)
-        rows = iter(np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape))
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
+        rows = iter(_rows_at(address, n_rows, self._weights.vocabulary.size))
         return [next(rows) if run.wants_logits else None for run in runs]
 
     def remove(self, sequence: int, start: int = -1, end: int = -1) -> None:

@@ -149,6 +149,12 @@ class Engine:
         return memory.export_checkpoint(sequence)
 
     def import_checkpoint(self, slot: int, blob: Blob) -> None:
+        weights = self.weights
+        only_recurrent = weights.is_recurrent or (
+            weights.is_hybrid and self._page_token_bytes and not weights.window_tokens
+        )
+        if only_recurrent and scan.recurrent_cells(blob) != 1:
+            raise EngineError("a checkpoint must hold exactly one recurrent state")
         memory, sequence = self._locate(slot)
         memory.import_checkpoint(sequence, blob)
 

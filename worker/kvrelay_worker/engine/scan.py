@@ -66,6 +66,11 @@ def cell_bytes_of(page: Blob) -> int:
     return 12 if len(page) < 36 or struct.unpack_from("<II", page.data, 28) == (1, 1) else 24
 
 
+def recurrent_cells(checkpoint: Blob) -> int:
+    """Of a checkpoint that has no window. llama.cpp aborts on most counts but 1."""
+    return int.from_bytes(checkpoint[_BLOB_HEADER_BYTES : _BLOB_HEADER_BYTES + 4].tobytes(), "little")
+
+
 def is_finite(blob: Blob, cell_bytes: int, *, attention: bool, recurrent: bool) -> bool:
     """The flags say which parts the blob has."""
     reader = _Reader(blob)

@@ -80,6 +80,8 @@ class Load:
     """What a restore has observed so far, on its way to the state of the first `n_tokens`."""
 
     n_tokens: int
+    # Where sections from a peer wait to be verified.
+    staging: Staging | None
     paged_tokens: int = 0
     last_page_key: bytes = b""
     checkpoint: Section | None = None
@@ -120,7 +122,7 @@ class Job:
     archived_tokens: int = 0
     # Keys of the cached sections that went into the slot.
     sources: list[bytes] = field(default_factory=list)
-    # Set while the slot holds, or expects, state from a peer.
+    # Set while the slot holds, or expects, state from a handoff.
     staging: Staging | None = None
 
     def become(self, state: State) -> None:

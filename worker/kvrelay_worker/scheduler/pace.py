@@ -43,7 +43,7 @@ class PaceMeter:
         self._rounds_unbatched: Counter[int] = Counter()
         self._depth = 0.0
         # How much longer than predicted the chunks beside streams take. It rises faster than it falls.
-        self.lateness = 1.1
+        self.lateness = 1.0
 
     def chunk_took(self, start: int, count: int, seconds: float, *, beside_streams: bool) -> None:
         if count < _MIN_SAMPLE_TOKENS:
@@ -52,6 +52,8 @@ class PaceMeter:
         if beside_streams:
             ratio = min(seconds / (count * fit.line.at(depth)), _MAX_SURPRISE)
             self.lateness += (0.3 if ratio > self.lateness else 0.05) * (ratio - self.lateness)
+        else:
+            self._depth = start + count  # where its next stream would run
         fit.add(depth, seconds / count)
 
     def batch_took(self, streams: int, depth: float, seconds: float) -> None:

@@ -22,7 +22,7 @@ from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sa
 from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
 from kvrelay_worker.scheduler.watchdog import Watchdog
-from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.cache import Cache, Staging
 from kvrelay_worker.state.sections import Section
 
 log = logging.getLogger(__name__)
@@ -159,14 +159,14 @@ class Scheduler:
             self.flush()
             self.end(job)
 
-    def begin_load(self, job: Job, n_tokens: int) -> None:
+    def begin_load(self, job: Job, n_tokens: int, staging: Staging | None) -> None:
         """Empties the slot for the state of the first `n_tokens`. With none, the job will start cold."""
         if job.state is State.FREE:
             return
         if job.state is not State.LEASED:
             self._clear(job)
             job.become(State.LEASED)
-        job.fault, job.load, job.sources = None, Load(n_tokens), []
+        job.fault, job.load, job.sources = None, Load(n_tokens, staging), []
         job.become(State.RESTORING)
 
     @contextmanager
@@ -195,18 +195,19 @@ class Scheduler:
                 raise Fault(Reason.CACHE_DAMAGED, fault.detail) from None
         if not received:
             job.sources.append(section.header.key)
-        self._cache.put(section, job.staging if received else None)
+        self._cache.put(section, load.staging if received else None)
 
     def finish_load(self, job: Job, ending: Ending, manifest: wpb.StateSummary | None) -> None:
         """A pull has no coordinator between its two ends, so its `manifest` is checked here."""
         handoff = ending is not Ending.RESUME
         with self._loading(job) as load:
             summary = restore.seal(self.engine, job, load, ends_prompt=handoff) if load.n_tokens else None
-            if manifest and job.staging:
+            if manifest is not None:
+                assert load.staging is not None
                 if summary != manifest:
                     raise Fault(Reason.RECEIPT_MISMATCH, "what was restored is not what the peer offered")
                 job.sources.append(manifest.last_page_key)
-                self._cache.settle(job.staging, publish=True)
+                self._cache.settle(load.staging, publish=True)
         job.load, job.archived_tokens = None, job.n_tokens
         job.stops = [stop for stop in self.archive.stops(job) if stop > job.n_tokens]
         if handoff:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 _PATIENCE = 10
+_HOPELESS_FLOORS = 30
 _DECAY = 0.9
 
 
@@ -40,3 +41,6 @@ class Watchdog:
     def is_stuck(self, now_s: float) -> bool:
         deadline_s = self._deadline_s
         return deadline_s is not None and now_s > deadline_s
+
+    def is_hopeless(self, now_s: float) -> bool:
+        return self.is_stuck(now_s - _HOPELESS_FLOORS * self._floor_s)

@@ -1,7 +1,7 @@
 """Connections to other workers, and what has been measured of each."""
 
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
@@ -14,8 +14,9 @@ Compression = Literal["auto", "on", "off"]
 _MAX_IDLE_LINKS = 64
 # Packing and unpacking together, on one core of an ordinary CPU.
 _CODEC_BYTES_PER_S = 500e6
-# Smaller sections measure the round trip, not the link.
-_MIN_SAMPLE_BYTES = 32 << 10
+# A small section measures the round trip, not the link, unless it takes far longer than one.
+_MIN_SAMPLE_BYTES, _MIN_SLOW_SAMPLE_BYTES, _SLOW_SAMPLE_S = 512 << 10, 32 << 10, 0.1
+_SAMPLES = 4
 _SMOOTHING = 0.3
 # A link that seemed slow is avoided, and so is never measured again unless its speed is forgotten.
 _REPORT_FOR_S = 60.0
@@ -23,15 +24,20 @@ _REPORT_FOR_S = 60.0
 
 class LinkMeter:
     def __init__(self) -> None:
-        self.bytes_per_s: float | None = None
+        self._speeds: deque[float] = deque(maxlen=_SAMPLES)
         self.measured_s = 0.0
         self._saving = 0.15  # of f16 state, until this model's has been measured
 
+    @property
+    def bytes_per_s(self) -> float | None:
+        """The best of the last few: a busy process or a new connection only ever makes a link look slower."""
+        return max(self._speeds) if len(self._speeds) > 1 else None
+
     def record(self, raw_bytes: int, wire_bytes: int, seconds: float, *, compressed: bool) -> None:
-        if raw_bytes < _MIN_SAMPLE_BYTES or seconds <= 0:
+        if raw_bytes < (_MIN_SLOW_SAMPLE_BYTES if seconds > _SLOW_SAMPLE_S else _MIN_SAMPLE_BYTES) or seconds <= 0:
             return
-        speed, self.measured_s = wire_bytes / seconds, time.monotonic()
-        self.bytes_per_s = self.bytes_per_s + _SMOOTHING * (speed - self.bytes_per_s) if self.bytes_per_s else speed
+        self._speeds.append(wire_bytes / seconds)
+        self.measured_s = time.monotonic()
         if compressed:
             self._saving += _SMOOTHING * (1 - wire_bytes / raw_bytes - self._saving)
 

@@ -20,6 +20,8 @@ from kvrelay_worker.transfer.links import LinkMeter
 
 # Serving needs no engine, so a peer that is silent this long is not merely busy.
 _SILENCE_S = 3.0
+# Where the two are this close, a pull wins, since it leaves the engine to other work.
+_NEGLIGIBLE_S = 0.02
 
 
 async def offer(
@@ -86,7 +88,7 @@ async def pull(runtime: Runtime, job: Job, limit: int, held_tokens: int) -> bool
                 return False
             manifest = first.offer.state
             computing_s = runtime.scheduler.meter.snapshot().prefill_s(held_tokens, manifest.n_tokens)
-            if link.meter.seconds_for(manifest.state_bytes) > computing_s:
+            if link.meter.seconds_for(manifest.state_bytes) > computing_s + _NEGLIGIBLE_S:
                 return False
             await _restore(runtime, job, request, manifest, responses, link.meter)
             return True
@@ -106,9 +108,9 @@ async def _restore(
     meter: LinkMeter,
 ) -> None:
     own_pages = runtime.cache.whole_pages(job.chain, manifest.n_tokens).headers[: request.held_pages]
-    staging = job.staging = Staging()
+    staging = Staging()
     try:
-        loader = Loader(runtime, job, manifest.n_tokens)
+        loader = Loader(runtime, job, manifest.n_tokens, staging)
         await loader.feed_cached(runtime.cache.read(own_pages))
         decoder = Decoder(job.lease, runtime.engine.fingerprint_digest, loader.admit)
         started_s, stalled_s, wire_bytes = time.monotonic(), 0.0, 0
@@ -123,4 +125,3 @@ async def _restore(
         await loader.finish(Ending.RESUME, manifest)
     finally:
         runtime.cache.settle(staging, publish=False)  # unless the restore has published it
-        job.staging = None

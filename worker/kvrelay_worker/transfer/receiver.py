@@ -23,7 +23,7 @@ class Inbox:
         job.staging = Staging()
         held = MISS if job.work.cold else runtime.cache.whole_pages(job.chain, job.n_prompt)
         self.held_pages = len(held.headers)
-        self._loader = Loader(runtime, job, job.n_prompt)
+        self._loader = Loader(runtime, job, job.n_prompt, job.staging)
         self.priming = asyncio.create_task(self._loader.feed_cached(runtime.cache.read(held.headers)))
 
     async def receive(self, first: wpb.TransferRequest, rest: AsyncIterator[wpb.TransferRequest], reply: Reply) -> None:

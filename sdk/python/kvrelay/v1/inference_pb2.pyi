@@ -563,11 +563,14 @@ class Started(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPTS_DIGEST_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     weights: _builtins.str
     """The hash of the weights that serve every attempt of this request."""
     seed: _builtins.int
+    prompts_digest: _builtins.str
+    """A hash of the prompts' tokens. A resume is refused if they come out differently, as a template with a date may."""
     @_builtins.property
     def prompt_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The length of each prompt."""
@@ -580,10 +583,11 @@ class Started(_message.Message):
         weights: _builtins.str = ...,
         seed: _builtins.int = ...,
         prompt_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        prompts_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "seed", b"seed", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "prompt_tokens", b"prompt_tokens", "prompts_digest", b"prompts_digest", "request_id", b"request_id", "seed", b"seed", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -164,6 +164,7 @@ class WatchResponse(_message.Message):
     PACE_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
     LINK_BYTES_PER_S_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -174,6 +175,8 @@ class WatchResponse(_message.Message):
     caches: _builtins.bool
     pinned: _builtins.bool
     """The worker takes no work of the other role while a worker of that role is up."""
+    alias: _builtins.str
+    """While loading: the worker's --alias."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
@@ -205,10 +208,11 @@ class WatchResponse(_message.Message):
         pace: Global___Pace | None = ...,
         pinned: _builtins.bool = ...,
         link_bytes_per_s: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        alias: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "link_bytes_per_s", b"link_bytes_per_s", "n_vocab", b"n_vocab", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "link_bytes_per_s", b"link_bytes_per_s", "n_vocab", b"n_vocab", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,49 @@
+"""The benchmark and the simulator give figures of the right kind. Their values are no test's business."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+
+from kvrelay_cli.bench.samples import Sample, good_share, summarize
+from kvrelay_cli.main import cli
+
+
+def test_the_figures_of_known_samples():
+    smooth, stalled = Sample(0, [1.0, 1.1, 1.2], tokens=3), Sample(1, [4.0, 4.1, 5.0], tokens=3)
+    figures = summarize([smooth, stalled])
+    assert figures["tokens_per_s"] == pytest.approx(6 / 5)
+    assert (figures["first_token_p50_s"], figures["end_to_end_p50_s"]) == pytest.approx((2.0, 2.6))
+    assert (figures["gap_p50_ms"], figures["worst_gap_ms"]) == pytest.approx((100, 900))
+    assert [good_share([smooth, stalled], limit_s) for limit_s in (0.5, 2, 9)] == [0, 0.5, 0.5]
+
+
+def test_every_load_runs_against_a_url(rig, tiny, tmp_path):
+    rig.worker(tiny(), "both")
+    coordinator = rig.coordinator(http="127.0.0.1:0")
+    coordinator.wait_ready()
+    loads = [f"--workload={name}" for name in ("mixed", "single", "chat", "poisson")]
+    shape = ["--prompt-tokens=20", "--output-tokens=8-12", "--requests=4", "--repeats=1", "--rates=50,100"]
+    url, plot = f"--url=a<b=http://{coordinator.options['http']}/v1", tmp_path / "plot.svg"
+    result = CliRunner().invoke(cli, ["bench", url, *loads, *shape, "--json", f"--plot={plot}"], catch_exceptions=False)
+    figures = json.loads(result.stdout)
+    assert all(figures[name]["medians"]["a<b"]["tokens_per_s"] > 0 for name in ("mixed", "single", "chat"))
+    assert [point["rate_per_s"] for point in figures["poisson"]["sweeps"]["a<b"][0]] == [50, 100]
+    # Four requests to warm up each load, and three to time an unloaded prefill.
+    assert coordinator.client.status().requests == 4 * 4 + 3 + (4 + 2 + 4 + 2 * 4)
+    assert "a<b" in "".join(ElementTree.parse(plot).getroot().itertext())
+
+    coordinator.kill()
+    result = CliRunner().invoke(cli, ["bench", url])
+    assert (result.exit_code, "a<b at http://" in result.stderr) == (1, True)
+
+
+def test_plan_gives_roles_to_unequal_machines_unless_the_link_is_too_slow():
+    def plan(*flags):
+        machines = ["--machine=100,40,0.1", "--machine=3000,10", "--state-kb=100"]
+        return json.loads(CliRunner().invoke(cli, ["plan", *machines, *flags, "--json"]).stdout)
+
+    fast, slow = plan(), plan("--link-mbit=1")
+    assert (fast["simulated"], fast["splitting_pays"], fast["best"]["roles"]) == (True, True, ["decode", "prefill"])
+    assert not slow["splitting_pays"]
