@@ -90,9 +90,7 @@ class Cluster:
         name = f"coordinator-{index}"
         self._link("client", "clients", name)
         workers = [self._link("control", name, worker.name) for worker in self._rig.workers]
-        # One hands off all that it can, and the other plans as users' coordinators do.
-        route = "auto" if index else "remote"
-        return self._rig.coordinator(workers, route=route, worker_timeout=self.settings.worker_timeout)
+        return self._rig.coordinator(workers, route="remote", worker_timeout=self.settings.worker_timeout)
 
     @property
     def addresses(self) -> list[str]:

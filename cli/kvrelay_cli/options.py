@@ -143,6 +143,12 @@ engine = together(
     ),
     flag("--zstd", "Compress sent state.", type=click.Choice(["auto", "on", "off"]), default=WorkerConfig.zstd),
     flag(
+        "--stream-interval-ms",
+        "Send tokens together, at most this often. It saves CPU time where the engine has every core.",
+        type=click.IntRange(0, 1000),
+        default=WorkerConfig.stream_interval_ms,
+    ),
+    flag(
         "--hang-timeout",
         "The least time before a step counts as hung. After 30 times that, the worker exits.",
         type=click.FloatRange(0.1, 3600),

@@ -1,6 +1,7 @@
 """What a server process does around its work: logging, its event loop, signals, and answering to a supervisor."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -64,6 +65,9 @@ def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, No
             on_supervisor_exit(lambda: loop.call_soon_threadsafe(stop.set))
         await serve(stop, announce)
 
+    # Each token makes short-lived objects, and each full collection walks every module and every open stream.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
     uvloop.run(main())
 
 

@@ -111,3 +111,11 @@ def test_a_prefill_begun_on_one_worker_finishes_on_another(rig, tiny):
     assert trace.prefill_evaluated >= 256
     assert trace.prefill_evaluated + trace.decode_evaluated <= 15_000
     assert pair.coordinator.wait_idle().workers[1].resets == 0
+
+
+def test_tokens_may_leave_together(rig, tiny):
+    pair, prompt = Pair.start(rig, tiny(), stream_interval_ms=1000), fresh_prompt(300)
+    pair.decode.faults.hold("slow", 0.005)
+    stream = pair.client.stream(prompt, **CHECKED)
+    assert len(list(stream)) < 10
+    assert (len(stream.result().tokens), drift(tiny(), prompt, stream.result()) < TOLERANCE) == (17, True)

@@ -32,4 +32,5 @@ class WorkerConfig:
     checkpoint_every: int = 4096
     checkpoints: int = 8
     zstd: Literal["auto", "on", "off"] = "auto"
+    stream_interval_ms: int = 0
     hang_timeout: float = 4.0

@@ -1,6 +1,7 @@
 """A worker's life: listen, load, serve, drain."""
 
 import asyncio
+import functools
 import logging
 import socket
 import sys
@@ -74,7 +75,8 @@ def _load(config: WorkerConfig, parts: Parts, thread: EngineThread, service: Wor
     cache = Cache(config.cache_ram, disk)
     archive = Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints))
     watchdog = Watchdog(config.hang_timeout, engine.step_s)
-    scheduler = Scheduler(engine, cache, archive, watchdog, lambda *news: thread.post(service.dispatch, *news))
+    publish = functools.partial(thread.post, service.dispatch)
+    scheduler = Scheduler(engine, cache, archive, watchdog, publish, config.stream_interval_ms / 1000)
     prompter = Prompter(engine.vocabulary, template)
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, Links(config.zstd), prompter)
 

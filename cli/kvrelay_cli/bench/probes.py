@@ -74,7 +74,9 @@ def _tokens_per_s(client: Client, prompt: list[int], streams: int, max_tokens: i
     """While all the streams run."""
     arrivals = _arrivals(client, prompt, streams, max_tokens)
     start_s, end_s = max(each[0] for each in arrivals), min(each[-1] for each in arrivals)
-    return sum(start_s < at_s <= end_s for each in arrivals for at_s in each) / (end_s - start_s)
+    # Stream by stream, since the window's edges fall in the middle of a round.
+    inside = [[at_s for at_s in each if start_s <= at_s <= end_s] for each in arrivals]
+    return sum((len(each) - 1) / (each[-1] - each[0]) for each in inside)
 
 
 def _decode_figures(client: Client, bare: Reference, streams: int) -> dict[str, float]:

@@ -24,7 +24,7 @@ from kvrelay_coordinator.core.planner import Policy
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.queue import Queue, Ticket
 
-_MACHINE = Machine(prefill_tokens_per_s=2000, step_tokens_per_s=50, slots=4096, cells=1 << 26)
+_MACHINE = Machine(prefill_tokens_per_s=2000, step_tokens_per_s=50, slots=128, cells=1 << 26)
 # Slow enough that no reader falls behind, so every token is a message of its own: the coordinator's worst case.
 _TOKENS_PER_S = 2500
 
@@ -51,11 +51,14 @@ class _SimulatedWorker(WorkerServiceServicer):
 
 async def _relay(streams: int, prompt_tokens: int, max_tokens: int) -> tuple[float, float]:
     """The coordinator's CPU seconds, and the MiB by which its memory grew."""
-    listener, worker = Listener("127.0.0.1:0", []), _SimulatedWorker()  # type: ignore[abstract]
+    worker = _SimulatedWorker()  # type: ignore[abstract]
     worker.token_s = streams / _TOKENS_PER_S
-    add_WorkerServiceServicer_to_server(worker, listener.server)
-    await listener.server.start()
-    flags = ["--grpc=127.0.0.1:0", f"--workers={listener.address}", "--log-level=warning", "--worker-timeout=60"]
+    listeners = [Listener("127.0.0.1:0", []) for _ in range(streams // _MACHINE.slots)]
+    for listener in listeners:
+        add_WorkerServiceServicer_to_server(worker, listener.server)
+        await listener.server.start()
+    workers = ",".join(listener.address for listener in listeners)
+    flags = ["--grpc=127.0.0.1:0", f"--workers={workers}", "--log-level=warning", "--worker-timeout=60"]
     child = Child([sys.executable, "-P", "-m", "kvrelay_cli", "coordinator", "--supervised", *flags], env=environment())
     try:
         addresses = await asyncio.to_thread(child.addresses)
@@ -71,7 +74,7 @@ async def _relay(streams: int, prompt_tokens: int, max_tokens: int) -> tuple[flo
             return sum(process.cpu_times()[:2]) - before_s, (process.memory_info().rss - before_bytes) / 2**20
     finally:
         await asyncio.to_thread(child.stop)
-        await listener.server.stop(None)
+        await asyncio.gather(*(listener.server.stop(None) for listener in listeners))
 
 
 def _plan_ms(workers: int) -> float:

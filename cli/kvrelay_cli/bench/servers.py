@@ -16,7 +16,7 @@ from kvrelay_cli.cores import share_cores, usable_cores
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.network import bind
 
-LAYOUTS = ("kvrelay", "kvrelay-one", "kvrelay-pinned", "llama-one", "llama-one-b64", "llama-two")
+LAYOUTS = ("kvrelay", "kvrelay-one", "kvrelay-one-50ms", "kvrelay-pinned", "llama-one", "llama-one-b64", "llama-two")
 CONTEXT_TOKENS = 8192
 _START_S = 600
 
@@ -67,8 +67,9 @@ def start_layout(stack: ExitStack, layout: str, model: Path, llama_server: Path 
     """Every layout has all the cores."""
     cores = usable_cores()
     halves = share_cores(cores, 2)
-    if layout == "kvrelay-one":
-        return Target(layout, [stack.enter_context(cluster(model, {"both": {"threads": cores}})).url])
+    if layout.startswith("kvrelay-one"):
+        worker = {"threads": cores, "stream_interval_ms": 50 if layout.endswith("50ms") else 0}
+        return Target(layout, [stack.enter_context(cluster(model, {"both": worker})).url])
     if layout.startswith("kvrelay"):
         pinned = layout == "kvrelay-pinned"
         pair = {role: {"threads": n, "pin_role": pinned} for role, n in zip(("prefill", "decode"), halves, strict=True)}

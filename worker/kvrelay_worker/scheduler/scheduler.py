@@ -39,6 +39,7 @@ class Scheduler:
         archive: Archive,
         watchdog: Watchdog,
         publish: Callable[[list[tuple[Job, Event]], bool], None],
+        stream_interval_s: float = 0.0,
     ) -> None:
         """`publish` takes events, and whether a slot was freed, to the event loop."""
         self.engine, self.watchdog = engine, watchdog
@@ -49,6 +50,7 @@ class Scheduler:
         self._cache, self.archive, self._publish = cache, archive, publish
         self._events: list[tuple[Job, Event]] = []
         self._freed = False
+        self._stream_interval_s, self._flushed_s = stream_interval_s, 0.0
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
@@ -56,8 +58,13 @@ class Scheduler:
         batches = self._batcher.round(self.slots.jobs)
         for batch in batches:
             self._run(batch, is_chunk=False)
+            if self._freed or time.monotonic() - self._flushed_s >= self._stream_interval_s:
+                self.flush()
         if chunk := self._batcher.chunk(self.slots.jobs, time.monotonic() - started_s):
+            self.flush()
             self._run(chunk, is_chunk=True)
+        if chunk or not batches:
+            self.flush()
         return bool(batches or chunk)
 
     def _run(self, batch: Batch, *, is_chunk: bool) -> None:
@@ -71,12 +78,11 @@ class Scheduler:
             self._settle(job, row)
         while victim := self.slots.to_preempt():
             self.end(victim, Fault(Reason.PREEMPTED, "the pool of cells is full"))
-        self.flush()
 
     def flush(self) -> None:
         if self._events or self._freed:
             self._publish(self._events, self._freed)
-            self._events, self._freed = [], False
+            self._events, self._freed, self._flushed_s = [], False, time.monotonic()
 
     def _evaluate(self, chosen: Batch, *, is_chunk: bool) -> list[tuple[Job, int, Logits | None]]:
         """The results of the jobs that are still sound afterwards."""
