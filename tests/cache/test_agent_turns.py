@@ -2,12 +2,14 @@
 
 import pytest
 
+from kvrelay_chaos.tiny_models import FIRST_BYTE
 from prompts.support import template
 from support import CHECKED, TOLERANCE, Pair, drift, text_tokens
 
 THOUGHT = "AB</think>"
 # Each character outbids the next until it is used. The line breaks keep the prompt out of the penalty's window.
 SCRIPT = {token: 100 - 8 * index for index, token in enumerate(text_tokens(THOUGHT))} | {text_tokens("\n")[0]: -99}
+SCRIPT[FIRST_BYTE + ord(" ")] = -100  # the tokenizer spells a space with another token, and so would a trained model
 OPENING = "<think>{{ '\\n' * 64 }}"
 TEMPLATE = (
     template("hermes").replace(

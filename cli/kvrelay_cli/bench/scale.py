@@ -58,7 +58,13 @@ async def _relay(streams: int, prompt_tokens: int, max_tokens: int) -> tuple[flo
         add_WorkerServiceServicer_to_server(worker, listener.server)
         await listener.server.start()
     workers = ",".join(listener.address for listener in listeners)
-    flags = ["--grpc=127.0.0.1:0", f"--workers={workers}", "--log-level=warning", "--worker-timeout=60"]
+    flags = [
+        "--grpc=127.0.0.1:0",
+        f"--workers={workers}",
+        "--log-level=warning",
+        "--worker-timeout=60",
+        "--route=local",
+    ]
     child = Child([sys.executable, "-P", "-m", "kvrelay_cli", "coordinator", "--supervised", *flags], env=environment())
     try:
         addresses = await asyncio.to_thread(child.addresses)
