@@ -45,7 +45,7 @@ proto: $(READY)
 
 # Needs uv.
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate \
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--custom-compile-command "make lock" pyproject.toml --output-file requirements.lock
 
 clean:

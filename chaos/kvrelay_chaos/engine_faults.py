@@ -14,7 +14,8 @@ import numpy as np
 
 from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_worker.engine.context import Blob, Logits, Run
-from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.layout import EngineOptions
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 

@@ -13,9 +13,10 @@ from kvrelay_chaos.engine_faults import FaultyEngine
 from kvrelay_chaos.frame_faults import FaultyEncoder
 from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_common.process import run_server, start_logging
+from kvrelay_worker.assembly import Parts
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.server import Parts, serve
+from kvrelay_worker.server import serve
 
 
 def main(folder: str, config_json: str) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from kvrelay_common.pages import PAGE_TOKENS, text_position
 from kvrelay_worker.engine.context import Logits, Run
-from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.layout import EngineOptions
 from kvrelay_worker.engine.weights import Weights
 
 

@@ -62,14 +62,16 @@ class Choice:
         opening = wpb.DecodeOpen(
             work=work,
             accepted=self._accepted,
-            sampling=request.sampling,
+            sampling=self._prepared.sampling,
             # Within its prompt, so that a prompt gets the same answers alone as in a list.
             choice=self.index % self._n,
             max_tokens=self.need.max_tokens,
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             grammar=self._prepared.grammar,
             local=local,
+            reasoning_limit=self._prepared.reasoning_limit if self._prepared.HasField("reasoning_limit") else None,
         )
+        opening.sampling.MergeFrom(request.sampling)
         opening.sampling.seed = self.admitted.started.seed
         return opening
 

@@ -36,6 +36,7 @@ from kvrelay_coordinator.fleet import Fleet, WorkerLostError
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.runner import Runner
 from kvrelay_coordinator.saved_state import SavedState
+from kvrelay_coordinator.status import describe_cluster
 
 if TYPE_CHECKING:
     from kvrelay.v1.worker_pb2_grpc import WorkerServiceAsyncStub
@@ -81,23 +82,7 @@ class Relay:
         return catalog.list_models(self._fleet.views)
 
     def status(self) -> pb.GetStatusResponse:
-        queue, counters = self._dispatcher.queue, self._counters
-        response = pb.GetStatusResponse(
-            mismatches=catalog.mismatches(self._fleet.views),
-            queued=len(queue.waiting) + self._admitting,
-            running=len(queue.running),
-            requests=counters.requests,
-            handoffs=counters.handoffs,
-            fallbacks=counters.fallbacks,
-        )
-        for view in self._fleet.views:
-            worker = response.workers.add()
-            worker.CopyFrom(view.report.status)
-            worker.id, worker.address, worker.role = view.id or view.address, view.address, view.role
-            worker.state, worker.healthy = view.state, view.ready
-            if view.state in ("unreachable", "loading"):
-                worker.slots_busy = worker.cells_used = worker.open_calls = 0
-        return response
+        return describe_cluster(self._fleet, self._dispatcher.queue, self._counters, self._admitting)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._admission():

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from kvrelay_worker.engine.context import Run
-from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.layout import EngineOptions
 from kvrelay_worker.engine.weights import Weights
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, other_than, reasons, worker_status
 

@@ -7,7 +7,8 @@ import pytest
 
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Run
-from kvrelay_worker.engine.engine import Engine, EngineOptions
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.layout import EngineOptions
 from kvrelay_worker.engine.weights import Placement, Weights, model_params
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.scheduler.watchdog import Watchdog

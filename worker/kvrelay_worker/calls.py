@@ -10,10 +10,10 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_common.process import cancel
-from kvrelay_worker.engine.sampler import Sampler
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prefill import start_prefill
 from kvrelay_worker.runtime import Runtime
+from kvrelay_worker.sampling import open_sampler
 from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Job, Recomputed, Sampled
 from kvrelay_worker.state.sections import CHECKPOINT, PAGE, Section
 from kvrelay_worker.transfer.frames import Encoder
@@ -81,13 +81,10 @@ class DecodeCall(_Call):
         self._opening, self._inboxes = opening, inboxes
 
     async def prepare(self) -> None:
-        opening, runtime, matcher = self._opening, self._runtime, None
+        opening = self._opening
         if opening.max_tokens <= len(opening.accepted):
             raise InvalidRequestError("the answer already has max_tokens", field="max_tokens")
-        if opening.grammar:
-            matcher = await asyncio.to_thread(runtime.prompter.grammars.matcher, opening.grammar, opening.accepted)
-        vocabulary, prompt = runtime.engine.vocabulary, opening.work.prompt
-        sampler = Sampler(vocabulary, opening.sampling, opening.choice, prompt, opening.accepted, matcher)
+        sampler = await open_sampler(self._runtime.engine.vocabulary, self._runtime.prompter.grammars, opening)
         self.job.answer = Answer(
             sampler, opening.max_tokens, opening.logprobs if opening.HasField("logprobs") else None
         )

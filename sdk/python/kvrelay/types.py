@@ -68,6 +68,9 @@ class Trace:
     decode_ms: float
     total_ms: float
     planned_ms: float
+    dropped_tokens: int
+    images_encoded: int
+    mixed_weights: bool
 
 
 @dataclass(frozen=True)
@@ -218,6 +221,16 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Link:
+    sender: str
+    receiver: str
+    address: str
+    state: str
+    bytes_per_s: float
+    detail: str
+
+
+@dataclass(frozen=True)
 class Status:
     workers: list[WorkerStatus]
     mismatches: list[Mismatch]
@@ -226,6 +239,7 @@ class Status:
     requests: int
     handoffs: int
     fallbacks: dict[str, int]
+    links: list[Link] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

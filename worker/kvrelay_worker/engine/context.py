@@ -3,7 +3,6 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -12,21 +11,12 @@ from numpy.typing import NDArray
 
 from kvrelay_common.pages import Position, Tokens
 from kvrelay_worker.engine import library
+from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 
 Blob = NDArray[np.uint8]
 Logits = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class ContextShape:
-    cells: int
-    sequences: int
-    batch_tokens: int
-    threads: int
-    type_k: str = "f16"
-    type_v: str = "f16"
 
 
 class Run(NamedTuple):
@@ -36,32 +26,6 @@ class Run(NamedTuple):
     tokens: Tokens | Sequence[int]
     position: Position
     wants_logits: bool
-
-
-def open_context(weights: Weights, shape: ContextShape) -> Any:
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx = shape.cells
-    params.n_batch = shape.batch_tokens
-    params.n_ubatch = min(shape.batch_tokens, 512)
-    params.n_seq_max = params.n_outputs_max = shape.sequences
-    params.n_threads = params.n_threads_batch = shape.threads
-    params.type_k = getattr(llama_cpp, f"GGML_TYPE_{shape.type_k.upper()}", _GGML_TYPE_BF16)
-    params.type_v = getattr(llama_cpp, f"GGML_TYPE_{shape.type_v.upper()}", _GGML_TYPE_BF16)
-    # Never "auto": the layout of the state would then depend on the back end.
-    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    params.kv_unified = True  # copying a range of cells needs it
-    params.swa_full = False
-    params.no_perf = True
-    handle = llama_cpp.llama_init_from_model(weights.handle, params)
-    if not handle:
-        raise ModelError(
-            f"llama.cpp cannot make a context of {shape.cells} tokens ({library.take_errors()}): "
-            "check --ctx, --slots and the K/V types"
-        )
-    return handle
-
-
-_GGML_TYPE_BF16 = 30  # the binding has no name for it
 
 
 def _pointer(array: NDArray[Any], element: Any) -> Any:

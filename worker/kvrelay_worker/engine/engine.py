@@ -5,66 +5,32 @@ One thread makes all calls. Slots share one context, or with `exact` have one ea
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from kvrelay_common.pace import TILE_TOKENS
-from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
-from kvrelay_worker.engine import library, scan
-from kvrelay_worker.engine.context import Blob, Context, ContextShape, Logits, Run
+from kvrelay_common.pages import Position, fingerprint_digest, text_position
+from kvrelay_worker.engine import scan
+from kvrelay_worker.engine.context import Blob, Context, Logits, Run
 from kvrelay_worker.engine.families import Dense, family_of
+from kvrelay_worker.engine.layout import EngineOptions, fingerprint_of, lay_out
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
-_DEFAULT_POOL_TOKENS = 16384
-_DEFAULT_EXACT_SLOT_TOKENS = 4096
-_GPU_BATCH_TOKENS = 2048
 _CANARY_TOKENS = 4
-
-
-@dataclass(frozen=True)
-class EngineOptions:
-    slots: int
-    threads: int
-    ctx: int | None = None
-    type_k: str = "f16"
-    type_v: str = "f16"
-    exact: bool = False
 
 
 class Engine:
     def __init__(self, weights: Weights, weights_digest: str, options: EngineOptions) -> None:
         self.weights, self.vocabulary = weights, weights.vocabulary
         self.slots, self.exact = options.slots, options.exact
-        contexts = options.slots if options.exact else 1
-        default_tokens = _DEFAULT_EXACT_SLOT_TOKENS if options.exact else _DEFAULT_POOL_TOKENS
-        self.slot_tokens = options.ctx // contexts if options.ctx else min(weights.trained_tokens, default_tokens)
-        self.pool_tokens = self.slot_tokens * contexts
-        self.batch_tokens = _GPU_BATCH_TOKENS if weights.gpus and not options.exact else PAGE_TOKENS
-        self._slots_per_context = options.slots // contexts
-        shape = ContextShape(
-            # A cached page is loaded whole before its unwanted tail is dropped, which takes spare cells.
-            cells=self.slot_tokens + PAGE_TOKENS,
-            sequences=self._slots_per_context + 1,
-            batch_tokens=self.batch_tokens,
-            threads=options.threads,
-            type_k=options.type_k,
-            type_v=options.type_v,
-        )
-        family = family_of(weights)
-        self._memories = [family(Context(weights, shape)) for _ in range(contexts)]
-        self.batch_tokens = min(self.batch_tokens, shape.cells)
+        layout, family = lay_out(weights, options), family_of(weights)
+        self.slot_tokens, self.pool_tokens = layout.slot_tokens, layout.slot_tokens * layout.contexts
+        self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
+        self._slots_per_context = options.slots // layout.contexts
+        self._memories = [family(Context(weights, layout.shape)) for _ in range(layout.contexts)]
         self.needs_checkpoint = family.needs_checkpoint
-        self.fingerprint = {
-            "weights": weights_digest,
-            "engine": library.VERSION,
-            "type_k": options.type_k,
-            "type_v": options.type_v,
-            "layout": f"{family.name}, flash attention, pages of {PAGE_TOKENS}",
-            "rope": "the model's",
-            "exact": str(options.exact).lower(),
-        }
+        self.fingerprint = fingerprint_of(weights, weights_digest, options, family.name)
         self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
         self.prompt_token_s, self.step_s = self._time_steps()

@@ -9,7 +9,8 @@ import numpy as np
 
 from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_worker.engine import library
-from kvrelay_worker.engine.context import ContextShape, Logits, open_context
+from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 

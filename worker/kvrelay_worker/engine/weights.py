@@ -49,12 +49,14 @@ def model_params(placement: Placement) -> Any:
 
 
 class Weights:
-    def __init__(self, paths: Sequence[Path], placement: Placement | None = None) -> None:
-        """`paths` is one GGUF file, or all the parts of a split one, in order."""
+    def __init__(self, paths: Sequence[Path], placement: Placement | None = None, *, mtp: bool = False) -> None:
+        """`paths` is one GGUF file, or all the parts of a split one, in order. `mtp` loads its MTP head too."""
         library.start()
         placement = placement or Placement()
         names = (ctypes.c_char_p * len(paths))(*(bytes(path) for path in paths))
-        self.handle = llama_cpp.llama_model_load_from_splits(names, len(paths), model_params(placement))
+        params = model_params(placement)
+        params.load_mtp = mtp
+        self.handle = llama_cpp.llama_model_load_from_splits(names, len(paths), params)
         if not self.handle:
             raise ModelError(f"llama.cpp cannot load {paths[0]}: {library.take_errors()}")
         self.architecture = self.metadata("general.architecture") or "unknown"

@@ -339,6 +339,8 @@ class PrepareResponse(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     LAST_TURN_TOKENS_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    REASONING_LIMIT_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """For DecodeOpen; empty if the answer is free."""
     last_turn_tokens: _builtins.int
@@ -347,6 +349,12 @@ class PrepareResponse(_message.Message):
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def output(self) -> Global___OutputFormat: ...
+    @_builtins.property
+    def sampling(self) -> _inference_pb2.Sampling:
+        """The model's defaults, for what a request leaves out."""
+
+    @_builtins.property
+    def reasoning_limit(self) -> Global___ReasoningLimit: ...
     def __init__(
         self,
         *,
@@ -354,14 +362,51 @@ class PrepareResponse(_message.Message):
         grammar: _builtins.str = ...,
         output: Global___OutputFormat | None = ...,
         last_turn_tokens: _builtins.int = ...,
+        sampling: _inference_pb2.Sampling | None = ...,
+        reasoning_limit: Global___ReasoningLimit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "last_turn_tokens", b"last_turn_tokens", "output", b"output", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "last_turn_tokens", b"last_turn_tokens", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
+
+@_typing.final
+class ReasoningLimit(_message.Message):
+    """Once a reasoning block has had `max_tokens` tokens, the tokens in `close` follow, whatever the logits say."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    max_tokens: _builtins.int
+    start: _builtins.str
+    """The markers around the block, and whether the prompt ends inside it."""
+    end: _builtins.str
+    open: _builtins.bool
+    @_builtins.property
+    def close(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        max_tokens: _builtins.int = ...,
+        start: _builtins.str = ...,
+        end: _builtins.str = ...,
+        open: _builtins.bool = ...,
+        close: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "end", b"end", "max_tokens", b"max_tokens", "open", b"open", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReasoningLimit: _TypeAlias = ReasoningLimit  # noqa: Y015
 
 @_typing.final
 class OutputFormat(_message.Message):
@@ -572,6 +617,7 @@ class DecodeOpen(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     LOCAL_FIELD_NUMBER: _builtins.int
+    REASONING_LIMIT_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     max_tokens: _builtins.int
     """Counts `accepted` too."""
@@ -589,6 +635,8 @@ class DecodeOpen(_message.Message):
     def sampling(self) -> _inference_pb2.Sampling:
         """With the seed resolved."""
 
+    @_builtins.property
+    def reasoning_limit(self) -> Global___ReasoningLimit: ...
     def __init__(
         self,
         *,
@@ -600,10 +648,11 @@ class DecodeOpen(_message.Message):
         logprobs: _builtins.int | None = ...,
         grammar: _builtins.str = ...,
         local: _builtins.bool = ...,
+        reasoning_limit: Global___ReasoningLimit | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "accepted", b"accepted", "choice", b"choice", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "accepted", b"accepted", "choice", b"choice", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -1,0 +1,26 @@
+"""The cluster as GetStatus shows it."""
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.choice import Counters
+from kvrelay_coordinator.core import catalog
+from kvrelay_coordinator.core.queue import Queue
+from kvrelay_coordinator.fleet import Fleet
+
+
+def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, admitting: int) -> pb.GetStatusResponse:
+    response = pb.GetStatusResponse(
+        mismatches=catalog.mismatches(fleet.views),
+        queued=len(queue.waiting) + admitting,
+        running=len(queue.running),
+        requests=counters.requests,
+        handoffs=counters.handoffs,
+        fallbacks=counters.fallbacks,
+    )
+    for view in fleet.views:
+        worker = response.workers.add()
+        worker.CopyFrom(view.report.status)
+        worker.id, worker.address, worker.role = view.id or view.address, view.address, view.role
+        worker.state, worker.healthy = view.state, view.ready
+        if view.state in ("unreachable", "loading"):
+            worker.slots_busy = worker.cells_used = worker.open_calls = 0
+    return response

@@ -1,0 +1,58 @@
+"""The settings of a llama.cpp context."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import llama_cpp
+
+from kvrelay_worker.engine import library
+from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.errors import ModelError
+
+
+@dataclass(frozen=True)
+class ContextShape:
+    cells: int
+    sequences: int
+    batch_tokens: int
+    threads: int
+    type_k: str = "f16"
+    type_v: str = "f16"
+    # The most drafted tokens that one sequence has checked in a batch.
+    draft_tokens: int = 0
+    # Earlier recurrent states that each sequence keeps, to undo rejected drafts.
+    snapshots: int = 0
+
+    @property
+    def outputs(self) -> int:
+        """The most rows of logits in a batch."""
+        return min(self.sequences * (1 + self.draft_tokens), max(self.batch_tokens, self.sequences))
+
+
+def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> Any:
+    """With a `target` context, this one runs the model's MTP head for it."""
+    params = llama_cpp.llama_context_default_params()
+    if target:
+        params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target
+    params.n_ctx = shape.cells
+    params.n_batch = shape.batch_tokens
+    params.n_ubatch = min(shape.batch_tokens, 512)
+    params.n_seq_max, params.n_outputs_max, params.n_rs_seq = shape.sequences, shape.outputs, shape.snapshots
+    params.n_threads = params.n_threads_batch = shape.threads
+    params.type_k = getattr(llama_cpp, f"GGML_TYPE_{shape.type_k.upper()}", _GGML_TYPE_BF16)
+    params.type_v = getattr(llama_cpp, f"GGML_TYPE_{shape.type_v.upper()}", _GGML_TYPE_BF16)
+    # Never "auto": the layout of the state would then depend on the back end.
+    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    params.kv_unified = True  # copying a range of cells needs it
+    params.swa_full = False
+    params.no_perf = True
+    handle = llama_cpp.llama_init_from_model(weights.handle, params)
+    if not handle:
+        raise ModelError(
+            f"llama.cpp cannot make a context of {shape.cells} tokens ({library.take_errors()}): "
+            "check --ctx, --slots and the K/V types"
+        )
+    return handle
+
+
+_GGML_TYPE_BF16 = 30  # the binding has no name for it

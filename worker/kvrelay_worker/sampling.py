@@ -1,0 +1,13 @@
+"""Makes the sampler of one attempt, in the state in which the tokens of earlier attempts left it."""
+
+import asyncio
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_worker.engine.grammar import Grammars
+from kvrelay_worker.engine.sampler import Sampler
+from kvrelay_worker.engine.vocabulary import Vocabulary
+
+
+async def open_sampler(vocabulary: Vocabulary, grammars: Grammars, opening: wpb.DecodeOpen) -> Sampler:
+    matcher = await asyncio.to_thread(grammars.matcher, opening.grammar, opening.accepted) if opening.grammar else None
+    return Sampler(vocabulary, opening.sampling, opening.choice, opening.work.prompt, opening.accepted, matcher)
