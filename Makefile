@@ -4,12 +4,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
 
-.PHONY: demo test check bench setup engine proto lock clean
+.PHONY: demo test check bench setup tools engine proto lock clean
 
 demo: $(READY)
 	$(BIN)/kvrelay demo
 
-test: $(READY)
+test: $(READY) tools
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: $(READY)
@@ -25,6 +25,10 @@ bench: $(READY)
 	$(BIN)/kvrelay bench --workload handoff
 
 setup: $(READY)
+
+# The programs that tests run: etcd, grpcurl, Chromium and others.
+tools:
+	@scripts/install_tools.sh
 
 $(READY): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -49,4 +53,4 @@ lock:
 		--custom-compile-command "make lock" pyproject.toml --output-file requirements.lock
 
 clean:
-	rm -rf .venv dist
+	rm -rf .venv .tools dist
