@@ -17,3 +17,6 @@ class CoordinatorConfig:
     worker_wait: float = 30.0
     worker_timeout: float = 4.0
     max_failures: int = 5
+    window: int = 0
+    keep: int = 0
+    image_hosts: tuple[str, ...] = ()

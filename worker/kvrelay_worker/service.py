@@ -1,7 +1,6 @@
 """The worker's gRPC service: it checks who may do what, and leaves the work to the calls."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -9,17 +8,16 @@ from typing import Any
 import grpc
 
 from kvrelay.errors import UnavailableError
-from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import typed_errors
-from kvrelay_common.pages import PAGE_TOKENS, short_key
 from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.preparing import prepare
+from kvrelay_worker.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Event, Job, Sampled
-from kvrelay_worker.state.cache import PageChanges
 from kvrelay_worker.transfer.frames import Encoder
 from kvrelay_worker.transfer.pull import offer
 from kvrelay_worker.transfer.receiver import Inbox
@@ -28,16 +26,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # Changes that come faster than this share a report.
 _REPORT_GAP_S = 0.005
-
-
-def _add_page_changes(report: wpb.WatchResponse, changes: PageChanges) -> None:
-    for key, page in changes.items():
-        if page is None:
-            report.pages_removed.append(short_key(key))
-        elif short_tokens := page.n_tokens % PAGE_TOKENS:
-            report.pages_added.add(key=short_key(key), parent=short_key(page.parent), short_tokens=short_tokens)
-        else:
-            report.pages_added.add(key=short_key(key))
 
 
 class WorkerService:
@@ -103,46 +91,22 @@ class WorkerService:
             self.open_calls -= 1
             self.changed()
 
-    def _report(self, coordinator_id: str) -> wpb.WatchResponse:
-        config = self._config
-        status = pb.WorkerStatus(
-            id=self._id, address=config.advertise or "", role=config.role, source=config.model, state="loading"
-        )
-        if self.runtime is None:
-            return wpb.WatchResponse(status=status, alias=config.alias or "")
-        engine, scheduler = self.runtime.engine, self.runtime.scheduler
-        stuck = scheduler.watchdog.is_stuck(time.monotonic())
-        status.state = "stuck" if stuck else "draining" if self._draining else "ready"
-        status.model, status.backend = self.runtime.model_name, ",".join(engine.weights.gpus) or "CPU"
-        status.fingerprint.update(engine.fingerprint)
-        status.slots, status.slots_busy = engine.slots, len(scheduler.slots.jobs)
-        status.cells, status.cells_used = engine.pool_tokens, scheduler.slots.cells_used
-        status.resets, status.evaluated_tokens = scheduler.resets, scheduler.evaluated_tokens
-        status.cache_bytes, status.disk_cache_bytes = self.runtime.cache.ram_bytes, self.runtime.cache.disk_bytes
-        status.open_calls = self.open_calls
-        foreign = [job for job in scheduler.slots.jobs if job.work.coordinator_id != coordinator_id]
-        return wpb.WatchResponse(
-            status=status,
-            foreign_slots=len(foreign),
-            foreign_cells=sum(len(job.tokens) for job in foreign),
-            context_tokens=engine.slot_tokens,
-            n_vocab=engine.vocabulary.size,
-            architecture=engine.weights.architecture,
-            pace=scheduler.meter.snapshot().to_proto(),
-            pinned=config.pin_role,
-            link_bytes_per_s=self.runtime.links.speeds(),
-            caches=self.runtime.cache.enabled,
-        )
-
     async def Watch(self, request: wpb.WatchRequest, context: Context) -> AsyncIterator[wpb.WatchResponse]:
         with self._changes() as changed, ExitStack() as stack:
             page_changes = None
             while True:
                 changed.clear()
-                report = self._report(request.coordinator_id)
+                report = describe(
+                    self._config,
+                    self._id,
+                    self.runtime,
+                    request.coordinator_id,
+                    draining=self._draining,
+                    open_calls=self.open_calls,
+                )
                 if self.runtime:
                     page_changes = page_changes or stack.enter_context(self.runtime.cache.follow())
-                    _add_page_changes(report, page_changes())
+                    add_page_changes(report, page_changes())
                 yield report
                 await asyncio.sleep(_REPORT_GAP_S)
                 with suppress(TimeoutError):
@@ -150,7 +114,7 @@ class WorkerService:
 
     @typed_errors
     async def Prepare(self, request: wpb.PrepareRequest, context: Context) -> wpb.PrepareResponse:
-        return await asyncio.to_thread(self._loaded(request.weights).prompter.prepare, request)
+        return await prepare(self._loaded(request.weights), request)
 
     @typed_errors
     async def Spell(self, request: wpb.SpellRequest, context: Context) -> wpb.SpellResponse:
