@@ -22,6 +22,12 @@ class ContextShape:
     draft_tokens: int = 0
     # Earlier recurrent states that each sequence keeps, to undo rejected drafts.
     snapshots: int = 0
+    max_micro_batch_tokens: int = 512
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """The most tokens in one pass through the weights. llama.cpp splits a larger batch."""
+        return min(self.max_micro_batch_tokens, self.batch_tokens, self.cells)
 
     @property
     def outputs(self) -> int:
@@ -36,7 +42,7 @@ def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> A
         params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target
     params.n_ctx = shape.cells
     params.n_batch = shape.batch_tokens
-    params.n_ubatch = min(shape.batch_tokens, 512)
+    params.n_ubatch = shape.micro_batch_tokens
     params.n_seq_max, params.n_outputs_max, params.n_rs_seq = shape.sequences, shape.outputs, shape.snapshots
     params.n_threads = params.n_threads_batch = shape.threads
     params.type_k = getattr(llama_cpp, f"GGML_TYPE_{shape.type_k.upper()}", _GGML_TYPE_BF16)
