@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from kvrelay._child import opposite
 from kvrelay_common.network import split_address
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -14,9 +15,24 @@ Decorator = Callable[[F], F]
 
 
 def flag(name: str, help: str, *declarations: str, **settings: Any) -> Decorator[Any]:
-    variable = "KVRELAY_" + name.removeprefix("--").replace("-", "_").upper()
+    """A switch gets an opposite, as --no-exact, to overrule the environment or a file."""
+    variable = "KVRELAY_" + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    if settings.get("is_flag") and "/" not in name and "flag_value" not in settings:
+        name += "/" + opposite(name)
+        settings.setdefault("show_default", bool(settings.get("default")))
     settings.setdefault("show_default", True)
     return click.option(name, *declarations, envvar=variable, show_envvar=True, help=help, **settings)
+
+
+def repeatable(name: str, help: str, *declarations: str, metavar: str, parse: Callable[[str], Any]) -> Decorator[Any]:
+    """A flag whose values, each a list that `parse` reads, add up to one tuple."""
+    kind = Parsed(metavar, parse)
+    kind.envvar_list_splitter = "\n"  # type: ignore[misc]  # not spaces, which a path may hold
+
+    def join(_context: click.Context, _option: click.Parameter, lists: Any) -> tuple[Any, ...]:
+        return tuple(item for items in lists for item in items)
+
+    return flag(name, help, *declarations, type=kind, multiple=True, callback=join)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:

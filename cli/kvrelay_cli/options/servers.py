@@ -3,8 +3,17 @@
 import click
 
 from kvrelay_cli.options.base import flag, together
+from kvrelay_cli.options.config_file import load
 
 server = together(
+    flag(
+        "--config",
+        "A TOML file of flags, such as `ctx = 8192`. The command line and the environment overrule it.",
+        type=click.Path(exists=True, dir_okay=False),
+        is_eager=True,
+        expose_value=False,
+        callback=load,
+    ),
     flag("--log-level", "The least that is logged.", type=click.Choice(["debug", "info", "warning"]), default="info"),
     click.option("--supervised", is_flag=True, hidden=True),
 )

@@ -8,15 +8,23 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 
+def opposite(switch: str) -> str:
+    return switch.replace("--no-", "--", 1) if switch.startswith("--no-") else switch.replace("--", "--no-", 1)
+
+
 def flags(options: Mapping[str, object]) -> list[str]:
-    """{"cache_ram": "1G", "exact": True} becomes --cache-ram=1G --exact. Unset options are left out."""
+    """{"ctx": 512, "exact": True, "mmap": False} becomes --ctx=512 --exact --no-mmap. Unset options are left out."""
     arguments = []
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if isinstance(value, list | tuple):
+        if isinstance(value, bool):
+            arguments.append(flag if value else opposite(flag))
+        elif isinstance(value, list | tuple):
             arguments += [f"{flag}={','.join(map(str, value))}"] if value else []
-        elif value is not None and value is not False:
-            arguments.append(flag if value is True else f"{flag}={value}")
+        elif isinstance(value, Mapping):
+            arguments.append(f"{flag}={json.dumps(dict(value))}")
+        elif value is not None:
+            arguments.append(f"{flag}={value}")
     return arguments
 
 
