@@ -19,7 +19,7 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_HEADS, _HEAD_WIDTH, _CONV = 2, 32, 4
+_HEADS, _HEAD_WIDTH, _CONV, _EXPERTS = 2, 32, 4, 4
 
 
 class _Builder:
@@ -90,6 +90,13 @@ class _Builder:
         self.norms(layer, *norms)
         self.weights(layer, ffn_gate=up, ffn_up=up, ffn_down=up[::-1])
 
+    def experts(self, layer: int, *norms: str) -> None:
+        routed, shared = (self.width, self.width, _EXPERTS), (self.width, self.width)
+        self.norms(layer, *norms)
+        self.weights(layer, ffn_gate_exps=routed, ffn_up_exps=routed, ffn_down_exps=routed)
+        self.weights(layer, ffn_gate_shexp=shared, ffn_up_shexp=shared, ffn_down_shexp=shared)
+        self.weights(layer, ffn_gate_inp=(self.width, _EXPERTS), ffn_gate_inp_shexp=(self.width,))
+
     def recurrence(self, inner: int, rank: int, groups: int | None) -> None:
         self.writer.add_ssm_conv_kernel(_CONV)
         self.writer.add_ssm_inner_size(inner)
@@ -97,6 +104,12 @@ class _Builder:
         self.writer.add_ssm_time_step_rank(rank)
         if groups is not None:
             self.writer.add_ssm_group_count(groups)
+
+    def finish(self) -> None:
+        self.writer.write_header_to_file()
+        self.writer.write_kv_data_to_file()
+        self.writer.write_tensors_to_file()
+        self.writer.close()
 
 
 def _dense(model: _Builder) -> None:
@@ -163,6 +176,13 @@ def _qwen35(model: _Builder) -> None:
     model.writer.add_rope_dimension_count(16)
     model.writer.add_rope_dimension_sections([3, 3, 2, 0])
     model.writer.add_full_attention_interval(2)
+    moe = model.architecture == "qwen35moe"
+    if moe:
+        model.writer.add_expert_count(_EXPERTS)
+        # Every token uses all of them. With a choice, rounding could tip it, and move logits as wrong state does.
+        model.writer.add_expert_used_count(_EXPERTS)
+        model.writer.add_expert_feed_forward_length(model.width)
+        model.writer.add_expert_shared_feed_forward_length(model.width)
     for layer in range(4):
         if layer % 2:
             model.attention(layer, gated=True, qk_gain=1.0)
@@ -175,7 +195,7 @@ def _qwen35(model: _Builder) -> None:
             model.weights(layer, ssm_alpha=per_head, ssm_beta=per_head)
             model.tensor(f"blk.{layer}.ssm_dt.bias", value_heads)
             model.decay(layer, value_heads)
-        model.feed_forward(layer, "post_attention_norm")
+        (model.experts if moe else model.feed_forward)(layer, "post_attention_norm")
 
 
 FAMILIES: dict[str, Callable[[_Builder], None]] = {
@@ -187,6 +207,8 @@ FAMILIES: dict[str, Callable[[_Builder], None]] = {
     "mamba2": _mamba,
     "qwen35": _qwen35,
 }
+# These keep state as one of the families does, and differ in their weights.
+_VARIANTS = {"qwen35moe": _qwen35}
 
 
 def write(
@@ -195,9 +217,19 @@ def write(
     """`state` sizes the recurrent state; K-quants need a `width` of 256."""
     model = _Builder(path, family, seed, width, state)
     model.vocabulary(chat_template)
-    FAMILIES[family](model)
-    model.writer.write_header_to_file()
-    model.writer.write_kv_data_to_file()
-    model.writer.write_tensors_to_file()
-    model.writer.close()
+    (FAMILIES | _VARIANTS)[family](model)
+    model.finish()
+    return path
+
+
+def write_adapter(path: Path, family: str = "llama", *, seed: int = 0, width: int = 64, rank: int = 4) -> Path:
+    """A LoRA adapter for K and V of the second layer, which has attention in every family that has any."""
+    adapter = _Builder(path, family, seed, width, 0)
+    adapter.writer.add_type("adapter")
+    adapter.writer.add_string("adapter.type", "lora")
+    adapter.writer.add_float32("adapter.lora.alpha", rank)
+    for name in ("blk.1.attn_k.weight", "blk.1.attn_v.weight"):
+        adapter.tensor(f"{name}.lora_a", width, rank)
+        adapter.tensor(f"{name}.lora_b", rank, _HEAD_WIDTH)
+    adapter.finish()
     return path

@@ -9,7 +9,8 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
-from kvrelay_worker.engine.weights import Placement, Weights, model_params
+from kvrelay_worker.engine.placement import Placement, model_params
+from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.scheduler.watchdog import Watchdog
 
@@ -43,7 +44,8 @@ def test_a_page_must_be_consumed_exactly_and_lie_where_it_says(tiny):
 def test_the_fingerprint_covers_state_and_not_placement(tiny):
     base = open_engine(tiny()).fingerprint_digest
     assert open_engine(tiny(), slots=3, threads=2, ctx=512).fingerprint_digest == base
-    for options in ({"type_k": "q8_0"}, {"type_v": "q8_0"}, {"exact": True}):
+    assert open_engine(tiny(), batch_tokens=64, micro_batch_tokens=8, batch_threads=2).fingerprint_digest == base
+    for options in ({"type_k": "q8_0"}, {"type_v": "q8_0"}, {"exact": True}, {"flash_attention": False}):
         assert open_engine(tiny(), **options).fingerprint_digest != base
 
 
@@ -72,10 +74,13 @@ def test_the_limit_for_a_hang_follows_the_measured_step():
     assert not watchdog.is_stuck(1e9)
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "bf16", "f32", "q8_0", "q4_0"])
+@pytest.mark.parametrize(
+    ("kv_type", "flash"),
+    [*((kind, True) for kind in ("f16", "bf16", "f32", "q8_0", "q4_0")), ("f16", False), ("f32", False)],
+)
 @pytest.mark.parametrize("family", ["llama", "qwen2vl", "gemma3", "mamba2", "qwen35"])
-def test_the_scan_reaches_the_end_of_every_kind_of_state(tiny, family, kv_type):
-    engine = open_engine(tiny(family), type_k=kv_type, type_v=kv_type)
+def test_the_scan_reaches_the_end_of_every_kind_of_state(tiny, family, kv_type, flash):
+    engine = open_engine(tiny(family), type_k=kv_type, type_v=kv_type, flash_attention=flash)
     engine.evaluate([Run(0, list(range(5, 105)), 31_740, False)])  # as f16, these positions would be NaN
     blobs = [(engine.export_page(0, 31_740, 31_840), False)] if family != "mamba2" else []
     for blob, checkpoint in blobs + [(engine.export_checkpoint(0), True)] * engine.needs_checkpoint:

@@ -1,42 +1,110 @@
 """Turns a worker's settings into a loaded engine."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from kvrelay_worker import models
+from kvrelay_worker import fitting, models
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.config.engine import ALL_LAYERS
 from kvrelay_worker.engine.engine import Engine
-from kvrelay_worker.engine.layout import EngineOptions
+from kvrelay_worker.engine.estimate import Estimator
+from kvrelay_worker.engine.layout import EngineOptions, lay_out
+from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.weights import Placement, Weights
 from kvrelay_worker.errors import EngineError, ModelError
+from kvrelay_worker.models.adapters import resolve_adapters
 
 log = logging.getLogger(__name__)
 
 MakeEngine = Callable[[Weights, str, EngineOptions], Engine]
 
+# By --mmap and --mlock.
+_LOAD_MODES = {(True, False): "auto", (True, True): "mmap+mlock", (False, False): "none", (False, True): "mlock"}
 
-def load_engine(config: WorkerConfig, files: models.ModelFiles, make_engine: MakeEngine) -> Engine:
-    if config.exact and config.ctx and config.ctx < 2 * config.slots:
-        raise ModelError(
-            f"with --exact each of {config.slots} slots gets a share of --ctx {config.ctx}: too few tokens"
-        )
-    placement = Placement(config.gpu_layers, config.device, config.tensor_split)
-    weights = Weights(files.paths, placement, mtp=config.speculate == "mtp")
-    if not weights.gpus and (config.gpu_layers or config.tensor_split):
-        log.warning("a GPU was asked for, but this build of llama.cpp finds none: running on the CPU")
+
+def _placement(config: WorkerConfig) -> Placement:
+    load_mode = _LOAD_MODES[config.mmap, config.mlock]
+    if config.load_mode and load_mode != "auto":
+        raise ModelError("--load-mode replaces --no-mmap and --mlock: give one or the other")
+    rules = (rule.rpartition("=") for rule in config.override_tensor)
+    return Placement(
+        config.gpu_layers,
+        tuple(config.device),
+        tuple(config.tensor_split),
+        ALL_LAYERS if config.cpu_moe else config.n_cpu_moe or 0,
+        tuple((pattern, device) for pattern, _, device in rules),
+        config.load_mode or load_mode,
+    )
+
+
+def _rope(config: WorkerConfig) -> Rope:
+    if config.rope_scale and config.rope_freq_scale:
+        raise ModelError("--rope-scale N is --rope-freq-scale 1/N: give one or the other")
+    return Rope(
+        config.rope_scaling,
+        config.rope_freq_base,
+        1 / config.rope_scale if config.rope_scale else config.rope_freq_scale,
+        config.yarn_orig_ctx,
+        config.yarn_ext_factor,
+        config.yarn_attn_factor,
+        config.yarn_beta_fast,
+        config.yarn_beta_slow,
+    )
+
+
+def _options(config: WorkerConfig, weights: Weights) -> EngineOptions:
+    contexts = config.slots if config.exact else 1
+    if config.ctx and config.ctx < 2 * contexts:
+        share = f"with --exact each of {config.slots} slots gets a share of " if config.exact else ""
+        raise ModelError(f"{share}--ctx {config.ctx}: too few tokens")
     options = EngineOptions(
         config.slots,
         config.threads,
-        config.ctx,
+        weights.trained_tokens * contexts if config.ctx == 0 else config.ctx,
         config.cache_type_k,
         config.cache_type_v,
         config.exact,
         config.draft_max if config.speculate else 0,
+        config.batch_size,
+        config.ubatch_size,
+        config.threads_batch,
+        config.flash_attn == "on",
     )
-    try:
-        engine = make_engine(weights, models.weights_digest(files), options)
-    except EngineError as error:
-        raise ModelError(f"{files.paths[0]}: {error}") from None
+    slot_tokens = lay_out(weights, options).slot_tokens
+    if config.ctx is None and config.fit == "on":
+        slot_tokens = max(slot_tokens, min(config.fit_ctx, weights.trained_tokens))
+    return dataclasses.replace(options, ctx=slot_tokens * contexts)
+
+
+def load_engine(
+    config: WorkerConfig, files: models.ModelFiles, make_engine: MakeEngine, *, beside: Sequence[Path] = ()
+) -> Engine:
+    """`beside` are the files of a projector and a draft model. The caller loads them: this leaves them room."""
+    placement, rope, mtp = _placement(config), _rope(config), config.speculate == "mtp"
+    adapters = resolve_adapters(config.lora, config.lora_scaled)
+    if config.exact and len(adapters) > 1:
+        # llama.cpp adds them up in the order of their addresses, so two processes may round differently.
+        raise ModelError("--exact takes at most one LoRA adapter: merge the others into the model")
+    # A dry load finds what is wrong with the flags and adapters before any weights are read.
+    dry = Weights(files.paths, placement, mtp=mtp, rope=rope, adapters=adapters, dry=True)
+    with contextlib.closing(dry), fitting.turn_on_gpus(placement):
+        options = _options(config, dry)
+        if config.fit == "on":
+            others = [*beside, *(adapter.path for adapter in adapters)]
+            with contextlib.closing(Estimator(files.paths, dry, others, mtp=mtp)) as estimator:
+                placement, options = fitting.settle(config, estimator, options)
+        dry.close()
+        digest = models.weights_digest(files)
+        weights = Weights(files.paths, placement, mtp=mtp, rope=rope, adapters=adapters)
+        try:
+            engine = make_engine(weights, digest, options)
+        except EngineError as error:
+            raise ModelError(f"{files.paths[0]}: {error}") from None
+    if not weights.devices and (config.gpu_layers or config.tensor_split):
+        log.warning("a GPU was asked for, but this build of llama.cpp finds none: running on the CPU")
     if engine.slot_tokens > weights.trained_tokens:
         log.warning("the model was trained on %d tokens: longer requests may get poor answers", weights.trained_tokens)
     return engine

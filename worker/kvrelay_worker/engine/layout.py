@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from kvrelay_common.pace import TILE_TOKENS
 from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_worker.engine import library
-from kvrelay_worker.engine.shape import ContextShape
+from kvrelay_worker.engine.shape import MICRO_BATCH_TOKENS, ContextShape
 from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.models.adapters import adapted_digest, describe_adapters
 
+PLAIN_ATTENTION = "no flash attention"
 _DEFAULT_POOL_TOKENS = 16384
 _DEFAULT_EXACT_SLOT_TOKENS = 4096
 _GPU_BATCH_TOKENS = 2048
@@ -22,6 +26,10 @@ class EngineOptions:
     exact: bool = False
     # Zero without speculation.
     draft_tokens: int = 0
+    batch_tokens: int | None = None
+    micro_batch_tokens: int | None = None
+    batch_threads: int | None = None
+    flash_attention: bool = True
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,23 @@ class Layout:
     shape: ContextShape
 
 
+def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
+    if options.exact:
+        if min(options.batch_tokens or PAGE_TOKENS, options.micro_batch_tokens or PAGE_TOKENS) < PAGE_TOKENS:
+            raise ModelError(
+                f"--exact evaluates {PAGE_TOKENS} tokens at a time: --batch-size and --ubatch-size cannot be less"
+            )
+        return PAGE_TOKENS
+    if options.batch_tokens is None:
+        return max(_GPU_BATCH_TOKENS if weights.gpus else PAGE_TOKENS, options.micro_batch_tokens or 0)
+    if options.batch_tokens < (least := max(TILE_TOKENS, options.slots, options.draft_tokens + 1)):
+        raise ModelError(
+            f"--batch-size {options.batch_tokens} is below {least}: a batch must hold {TILE_TOKENS} tokens, "
+            "a token for each of --slots, and one draft"
+        )
+    return options.batch_tokens
+
+
 def lay_out(weights: Weights, options: EngineOptions) -> Layout:
     contexts = options.slots if options.exact else 1
     default_tokens = _DEFAULT_EXACT_SLOT_TOKENS if options.exact else _DEFAULT_POOL_TOKENS
@@ -40,23 +65,32 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
         # A cached page is loaded whole before its unwanted tail is dropped, which takes spare cells.
         cells=slot_tokens + PAGE_TOKENS,
         sequences=options.slots // contexts + 1,
-        batch_tokens=_GPU_BATCH_TOKENS if weights.gpus and not options.exact else PAGE_TOKENS,
+        batch_tokens=_batch_tokens(weights, options),
         threads=options.threads,
         type_k=options.type_k,
         type_v=options.type_v,
         draft_tokens=options.draft_tokens,
         snapshots=options.draft_tokens if weights.is_hybrid or weights.is_recurrent else 0,
+        max_micro_batch_tokens=options.micro_batch_tokens or MICRO_BATCH_TOKENS,
+        batch_threads=options.batch_threads,
+        flash_attention=options.flash_attention,
     )
     return Layout(contexts, slot_tokens, shape)
 
 
 def fingerprint_of(weights: Weights, weights_digest: str, options: EngineOptions, family: str) -> dict[str, str]:
-    return {
-        "weights": weights_digest,
+    attention = "flash attention" if options.flash_attention else PLAIN_ATTENTION
+    parts = {
+        "weights": adapted_digest(weights_digest, weights.adapters),
         "engine": library.VERSION,
         "type_k": options.type_k,
         "type_v": options.type_v,
-        "layout": f"{family}, flash attention, pages of {PAGE_TOKENS}",
-        "rope": "the model's",
+        "layout": f"{family}, {attention}, pages of {PAGE_TOKENS}",
+        "rope": weights.rope.describe(),
         "exact": str(options.exact).lower(),
     }
+    if weights.uses_long_rope(lay_out(weights, options).shape.cells):
+        parts["rope"] += ", long factors"
+    if weights.adapters:
+        parts["lora"] = describe_adapters(weights.adapters)
+    return parts

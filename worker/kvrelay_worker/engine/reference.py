@@ -26,9 +26,12 @@ class Reference:
         type_v: str = "f16",
         sequences: int = 1,
         batch_tokens: int = PAGE_TOKENS,
+        flash_attention: bool = True,
     ) -> None:
         self._weights, self._batch_tokens = weights, batch_tokens
-        shape = ContextShape(max(cells, batch_tokens), sequences, batch_tokens, threads, type_k, type_v)
+        shape = ContextShape(
+            max(cells, batch_tokens), sequences, batch_tokens, threads, type_k, type_v, flash_attention=flash_attention
+        )
         self._context = open_context(weights, shape)
         self._batch = llama_cpp.llama_batch_init(batch_tokens, 0, 1)
         self._lengths = [0] * sequences

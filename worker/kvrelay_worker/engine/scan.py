@@ -4,6 +4,7 @@ This is the one place that knows the layout inside llama.cpp's blobs. It only re
 the one it knows, which leaves the rest to the check of the logits.
 """
 
+import math
 import struct
 from collections.abc import Iterator
 
@@ -25,6 +26,7 @@ _EXPONENTS = {
     20: (18, 0, 0x7C00),
 }
 _TENSOR_HEADER = struct.Struct("<iQ")  # type, bytes per cell
+_TRANSPOSED_HEADER = struct.Struct("<iII")  # type, bytes per value, values per cell
 _BLOB_HEADER_BYTES = 8
 
 
@@ -37,10 +39,12 @@ class _Reader:
         self.offset += 4 * count
         return values
 
-    def tensors(self, cells: int, layers: int) -> Iterator[tuple[int, Blob]]:
-        for _ in range(2 * layers):  # some layers have none
-            kind, cell_bytes = _TENSOR_HEADER.unpack_from(self._blob.data, self.offset)
-            start = self.offset + _TENSOR_HEADER.size
+    def tensors(self, cells: int, layers: int, *, transposed: bool = False) -> Iterator[tuple[int, Blob]]:
+        """Every layer's K, and then every layer's V, which is transposed without flash attention."""
+        for index in range(2 * layers):  # some layers have none
+            header = _TRANSPOSED_HEADER if transposed and index >= layers else _TENSOR_HEADER
+            kind, *sizes = header.unpack_from(self._blob.data, self.offset)
+            start, cell_bytes = self.offset + header.size, math.prod(sizes)
             end = start + cells * cell_bytes
             if kind not in _EXPONENTS or not start < end <= len(self._blob) or cell_bytes % _EXPONENTS[kind][0]:
                 return
@@ -51,8 +55,8 @@ class _Reader:
         _, cells = self.words(2)
         if cells:
             self.offset += cells * cell_bytes
-            _, layers, _, _ = self.words(4)
-            yield from self.tensors(cells, layers)
+            transposed, layers, _, _ = self.words(4)
+            yield from self.tensors(cells, layers, transposed=bool(transposed))
 
     def recurrent(self) -> Iterator[tuple[int, Blob]]:
         (cells,) = self.words(1)

@@ -9,6 +9,9 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 
+MICRO_BATCH_TOKENS = 512
+_QUANT_BLOCK = 32
+
 
 @dataclass(frozen=True)
 class ContextShape:
@@ -22,7 +25,10 @@ class ContextShape:
     draft_tokens: int = 0
     # Earlier recurrent states that each sequence keeps, to undo rejected drafts.
     snapshots: int = 0
-    max_micro_batch_tokens: int = 512
+    max_micro_batch_tokens: int = MICRO_BATCH_TOKENS
+    # For batches of several tokens. None: as `threads`.
+    batch_threads: int | None = None
+    flash_attention: bool = True
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -35,8 +41,24 @@ class ContextShape:
         return min(self.sequences * (1 + self.draft_tokens), max(self.batch_tokens, self.sequences))
 
 
+def _check(weights: Weights, shape: ContextShape) -> None:
+    """Refuses what llama.cpp would abort on."""
+    if shape.snapshots and shape.micro_batch_tokens <= shape.snapshots + 1:
+        raise ModelError(
+            f"a micro-batch of {shape.micro_batch_tokens} tokens cannot check {shape.snapshots} drafts on a model with "
+            f"recurrent state: raise --ubatch-size to {shape.snapshots + 2}, or lower --draft-max"
+        )
+    if shape.flash_attention:
+        return
+    if "q" in shape.type_v:
+        raise ModelError(f"--cache-type-v {shape.type_v} needs --flash-attn on")
+    if "q" in shape.type_k and any(width % _QUANT_BLOCK for width in weights.key_widths()):
+        raise ModelError(f"--cache-type-k {shape.type_k} needs heads whose width is a multiple of {_QUANT_BLOCK}")
+
+
 def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> Any:
     """With a `target` context, this one runs the model's MTP head for it."""
+    _check(weights, shape)
     params = llama_cpp.llama_context_default_params()
     if target:
         params.ctx_type, params.ctx_other = llama_cpp.LLAMA_CONTEXT_TYPE_MTP, target
@@ -44,11 +66,14 @@ def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> A
     params.n_batch = shape.batch_tokens
     params.n_ubatch = shape.micro_batch_tokens
     params.n_seq_max, params.n_outputs_max, params.n_rs_seq = shape.sequences, shape.outputs, shape.snapshots
-    params.n_threads = params.n_threads_batch = shape.threads
+    params.n_threads, params.n_threads_batch = shape.threads, shape.batch_threads or shape.threads
     params.type_k = getattr(llama_cpp, f"GGML_TYPE_{shape.type_k.upper()}", _GGML_TYPE_BF16)
     params.type_v = getattr(llama_cpp, f"GGML_TYPE_{shape.type_v.upper()}", _GGML_TYPE_BF16)
     # Never "auto": the layout of the state would then depend on the back end.
-    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    params.flash_attn_type = (
+        llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if shape.flash_attention else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    )
+    weights.rope.apply(params)
     params.kv_unified = True  # copying a range of cells needs it
     params.swa_full = False
     params.no_perf = True
@@ -58,6 +83,7 @@ def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> A
             f"llama.cpp cannot make a context of {shape.cells} tokens ({library.take_errors()}): "
             "check --ctx, --slots and the K/V types"
         )
+    weights.apply_adapters(handle)
     return handle
 
 

@@ -1,0 +1,102 @@
+"""What a model would need of each device, from dry runs: llama.cpp plans every allocation and makes none."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import llama_cpp
+
+from kvrelay_worker.engine.breakdown import breakdown
+from kvrelay_worker.engine.layout import EngineOptions, lay_out
+from kvrelay_worker.engine.shape import ContextShape, open_context
+from kvrelay_worker.engine.weights import Placement, Weights
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.fit import HOST, Needs, Usage
+from kvrelay_worker.models.files import part_names
+
+# Even a dry context keeps a record of each cell, so a larger one is extrapolated.
+_MOST_DRY_CELLS = 1 << 20
+_CELL_RECORD_BYTES = 52
+_LOGIT_BYTES = 4
+
+
+def _sum(*parts: Needs) -> Needs:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: sum((part.get(name, Usage()) for part in parts), Usage()) for name in names}
+
+
+def _without_weights(needs: Needs) -> Needs:
+    return {name: dataclasses.replace(usage, weights=0) for name, usage in needs.items()}
+
+
+def _dry_context(weights: Weights, shape: ContextShape, mtp: bool) -> Needs:
+    contexts = [open_context(weights, shape)]
+    try:
+        needs = breakdown(contexts[0])
+        if mtp and llama_cpp.llama_model_n_layer_nextn(weights.handle):
+            contexts.append(open_context(weights, dataclasses.replace(shape, snapshots=0), contexts[0]))
+            needs = _sum(needs, _without_weights(breakdown(contexts[1])))
+    finally:
+        for context in reversed(contexts):
+            llama_cpp.llama_free(context)
+    # llama.cpp's account leaves these out.
+    records = 0 if weights.is_recurrent else shape.cells * _CELL_RECORD_BYTES
+    logits = shape.outputs * weights.vocabulary_size * _LOGIT_BYTES
+    return _sum(needs, {HOST: Usage(0, len(contexts) * records, len(contexts) * logits)})
+
+
+def _one_context(weights: Weights, shape: ContextShape, mtp: bool) -> Needs:
+    if shape.cells <= _MOST_DRY_CELLS:
+        return _dry_context(weights, shape, mtp)
+    half = _MOST_DRY_CELLS // 2
+    small, large = (_dry_context(weights, dataclasses.replace(shape, cells=n * half), mtp) for n in (1, 2))
+
+    def extend(low: Usage, high: Usage) -> Usage:
+        pairs = zip(dataclasses.astuple(low), dataclasses.astuple(high), strict=True)
+        return Usage(*(a + (b - a) * (shape.cells - half) // half for a, b in pairs))
+
+    return {name: extend(small[name], large[name]) for name in large}
+
+
+def needs_of(weights: Weights, options: EngineOptions, *, mtp: bool = False) -> Needs:
+    """Of an engine with these options, on dry weights."""
+    layout = lay_out(weights, options)
+    first = _one_context(weights, layout.shape, mtp)
+    return _sum(first, *[_without_weights(first)] * (layout.contexts - 1))
+
+
+class Estimator:
+    """Of a model together with what is loaded `beside` it, on the same devices."""
+
+    def __init__(self, paths: Sequence[Path], weights: Weights, beside: Sequence[Path], *, mtp: bool) -> None:
+        """`weights` are dry ones of `paths`. They are closed and replaced for each other placement."""
+        self._paths, self.weights, self._mtp = paths, weights, mtp
+        self._models: list[Weights] = []
+        self._other_bytes = 0
+        for parts in dict.fromkeys(tuple(map(path.with_name, part_names(path.name))) for path in beside):
+            try:
+                self._models.append(Weights(parts, Placement(devices=weights.placement.devices), dry=True))
+            except ModelError:  # a projector or an adapter, which takes about the size of its file
+                self._other_bytes += sum(part.stat().st_size for part in parts if part.exists())
+
+    def needs(self, placement: Placement, options: EngineOptions) -> Needs:
+        if placement != self.weights.placement:
+            self.weights.close()
+            self.weights = Weights(self._paths, placement, mtp=self._mtp, dry=True)
+        first_device = self.weights.devices[0].name if self.weights.devices else HOST
+        return _sum(
+            needs_of(self.weights, options, mtp=self._mtp),
+            *(self._needs_beside(model, options, first_device) for model in self._models),
+            {first_device: Usage(self._other_bytes)},
+        )
+
+    @staticmethod
+    def _needs_beside(model: Weights, options: EngineOptions, device: str) -> Needs:
+        try:
+            return needs_of(model, options)
+        except ModelError:  # a draft model that works on its target's state has no context of its own
+            return {device: Usage(llama_cpp.llama_model_size(model.handle))}
+
+    def close(self) -> None:
+        for weights in (self.weights, *self._models):
+            weights.close()

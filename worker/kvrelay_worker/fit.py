@@ -1,0 +1,194 @@
+"""Chooses a context size and a placement that fit in memory. It does no I/O: the caller says what a choice needs."""
+
+import bisect
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_worker.errors import ModelError
+
+HOST = "CPU"
+
+
+def size(n_bytes: int) -> str:
+    return f"{n_bytes / (1 << 30):,.1f} GiB" if n_bytes >= 10 << 30 else f"{n_bytes / (1 << 20):,.0f} MiB"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes on one device."""
+
+    weights: int = 0
+    # K, V and recurrent state.
+    state: int = 0
+    buffers: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.state + self.buffers
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(self.weights + other.weights, self.state + other.state, self.buffers + other.buffers)
+
+    def __str__(self) -> str:
+        parts = f"weights {size(self.weights)}, state {size(self.state)}, buffers {size(self.buffers)}"
+        return f"{size(self.total)} ({parts})"
+
+
+Needs = Mapping[str, Usage]
+
+
+@dataclass(frozen=True)
+class Choice:
+    slot_tokens: int
+    gpu_layers: int
+    cpu_moe_layers: int = 0
+    tensor_split: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """What the operator left open."""
+
+    # None if the context's size was given.
+    least_slot_tokens: int | None = None
+    layers: bool = False
+    experts: bool = False
+    split: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    needs: Callable[[Choice], Needs]
+    # The bytes that may be used, of HOST and of each GPU.
+    room: Mapping[str, int]
+    # In the order of a tensor split.
+    gpus: Sequence[str]
+    # With the output.
+    layers: int
+    has_experts: bool = False
+    # --ctx is this many times a slot's tokens.
+    contexts: int = 1
+
+    def over(self, choice: Choice, devices: Sequence[str]) -> list[str]:
+        needs = self.needs(choice)
+        return [name for name in devices if name in needs and needs[name].total > self.room[name]]
+
+
+def _first(candidates: Sequence[Choice], attempt: Callable[[Choice], Choice | None]) -> Choice | None:
+    """Each candidate needs less than the one before. An attempt is slow, and most often the first succeeds."""
+    attempt = functools.cache(attempt)
+    if found := attempt(candidates[0]):
+        return found
+    index = bisect.bisect_left(candidates, True, lo=1, key=lambda candidate: attempt(candidate) is not None)
+    return attempt(candidates[index]) if index < len(candidates) else None
+
+
+def _shorter(choice: Choice, freedom: Freedom) -> list[Choice]:
+    """The choice, and then the same with fewer and fewer tokens."""
+    least = min(freedom.least_slot_tokens or choice.slot_tokens, choice.slot_tokens)
+    sizes = [choice.slot_tokens]
+    while sizes[-1] > least:
+        sizes.append(max((sizes[-1] * 63 // 64) // PAGE_TOKENS * PAGE_TOKENS, least))
+    return [replace(choice, slot_tokens=tokens) for tokens in sizes]
+
+
+def _ladder(wanted: Choice, freedom: Freedom, problem: Problem) -> list[Choice]:
+    """What to give up, in order. Experts leave the GPU before whole layers do, since a token uses few of them."""
+    rungs = _shorter(wanted, freedom)
+    if freedom.experts and problem.has_experts:
+        rungs += [replace(rungs[-1], cpu_moe_layers=n) for n in range(wanted.cpu_moe_layers + 1, problem.layers)]
+    if freedom.layers:
+        rungs += [replace(rungs[-1], gpu_layers=n) for n in reversed(range(wanted.gpu_layers))]
+    return rungs
+
+
+def _fill(choice: Choice, problem: Problem) -> Choice:
+    """From the last GPU back, each takes all the layers that it can. The first has the rest."""
+    counts = [choice.gpu_layers] + [0] * (len(problem.gpus) - 1)
+
+    def moved(gpu: int, n: int) -> Choice:
+        return replace(choice, tensor_split=(counts[0] - n, *counts[1:gpu], n, *counts[gpu + 1 :]))
+
+    def overflows(gpu: int, n: int) -> bool:
+        return bool(problem.over(moved(gpu, n), [problem.gpus[gpu]]))
+
+    for gpu in reversed(range(1, len(counts))):
+        counts[gpu] = bisect.bisect_left(range(1, counts[0] + 1), True, key=functools.partial(overflows, gpu))
+        counts[0] -= counts[gpu]
+    return replace(choice, tensor_split=tuple(counts))
+
+
+def _spread(choice: Choice, freedom: Freedom, problem: Problem) -> Choice | None:
+    """The choice with a split under which every GPU has room."""
+    if freedom.split and len(problem.gpus) > 1 and choice.gpu_layers:
+        choice = _by_room(choice, problem)
+        if problem.over(choice, problem.gpus):
+            # Layers differ in size, above all where some have left their experts on the CPU.
+            choice = _fill(choice, problem)
+    return None if problem.over(choice, problem.gpus) else choice
+
+
+def _by_room(choice: Choice, problem: Problem) -> Choice:
+    return replace(choice, tensor_split=tuple(max(problem.room[gpu] >> 20, 1) for gpu in problem.gpus))
+
+
+def _search(wanted: Choice, freedom: Freedom, problem: Problem) -> Choice | None:
+    placed = _first(_ladder(wanted, freedom, problem), lambda rung: _spread(rung, freedom, problem))
+    if placed is None:
+        return None
+    # The context takes back what the last layer to leave has freed, or gives way to the host's limit.
+    sizes = _shorter(replace(placed, slot_tokens=wanted.slot_tokens), freedom)
+    return _first(sizes, lambda choice: None if problem.over(choice, list(problem.room)) else choice)
+
+
+def changes(wanted: Choice, chosen: Choice, problem: Problem) -> str:
+    """The flags that turn the one into the other. Empty if they differ in no more than llama.cpp's usual split."""
+    flags = []
+    if chosen.slot_tokens != wanted.slot_tokens:
+        flags.append(f"--ctx {chosen.slot_tokens * problem.contexts}")
+    if chosen.gpu_layers != wanted.gpu_layers:
+        flags.append(f"--gpu-layers {chosen.gpu_layers}")
+    if chosen.cpu_moe_layers != wanted.cpu_moe_layers:
+        flags.append(f"--n-cpu-moe {chosen.cpu_moe_layers}")
+    if chosen.tensor_split != (wanted.tensor_split or _by_room(wanted, problem).tensor_split) and chosen.tensor_split:
+        flags.append(f"--tensor-split {','.join(f'{share:g}' for share in chosen.tensor_split)}")
+    return " ".join(flags)
+
+
+def _refusal(wanted: Choice, freedom: Freedom, problem: Problem) -> ModelError:
+    # The shortfall is that of the GPUs at their lightest, or else what is left for the host once they are full.
+    rungs = _ladder(wanted, freedom, problem)
+    placed = _first(rungs, lambda rung: _spread(rung, freedom, problem))
+    least = _shorter(placed, freedom)[-1] if placed else rungs[-1]
+    if not placed and freedom.split and len(problem.gpus) > 1:
+        least = _by_room(least, problem)
+    needs = problem.needs(least)
+    short = "; ".join(
+        f"{name} needs {needs[name]} and has room for {size(max(problem.room[name], 0))}"
+        for name in problem.over(least, list(problem.room))
+    )
+    tokens = least.slot_tokens * problem.contexts
+    anywhere = replace(freedom, layers=True, experts=True, split=True)
+
+    def remedies(*looser: Freedom) -> list[str]:
+        fitting = (_search(wanted, other, problem) for other in looser if other != freedom)
+        return list(dict.fromkeys(changes(wanted, choice, problem) for choice in fitting if choice))
+
+    shorter, both = (replace(other, least_slot_tokens=PAGE_TOKENS) for other in (freedom, anywhere))
+    if found := remedies(anywhere, shorter) or remedies(both):
+        advice = f"It fits with {', or with '.join(found)}."
+    else:
+        advice = "No --ctx or --gpu-layers helps: use a smaller --model, fewer --slots or a lower --ubatch-size"
+        advice += ", or leave less free with --fit-target." if problem.gpus else "."
+    return ModelError(
+        f"the model does not fit in memory with {tokens} tokens: {short}. {advice} To load it regardless: --fit off."
+    )
+
+
+def choose(wanted: Choice, freedom: Freedom, problem: Problem) -> Choice:
+    """The nearest to `wanted` that fits. Raises ModelError, with the flags that would help."""
+    if chosen := _search(wanted, freedom, problem):
+        return chosen
+    raise _refusal(wanted, freedom, problem)

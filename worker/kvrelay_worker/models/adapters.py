@@ -1,0 +1,58 @@
+"""LoRA adapters as files: which they are, by content, and what they make of a model's identity."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.models.digest import file_digest
+from kvrelay_worker.models.files import read_start
+
+_MAX_SCALE = 1000
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    scale: float
+    digest: str
+
+
+def split_scale(text: str) -> tuple[str, float]:
+    """Reads FILE:SCALE. Raises ValueError."""
+    name, _, number = text.rpartition(":")
+    try:
+        scale = float(number)
+    except ValueError:
+        scale = math.nan
+    if not name or not abs(scale) <= _MAX_SCALE:
+        raise ValueError(f"{text!r} is not FILE:SCALE, such as style.gguf:0.5, with a scale of at most {_MAX_SCALE}")
+    return name, scale
+
+
+def resolve_adapters(plain: Sequence[str], scaled: Sequence[str]) -> tuple[Adapter, ...]:
+    """In an order of their own, since their effects add up. One with a scale of 0 has none, and is left out."""
+    adapters = []
+    for name, scale in [*((name, 1.0) for name in plain), *map(split_scale, scaled)]:
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise ModelError(f"the LoRA adapter {path} does not exist")
+        if path.is_dir() or not read_start(path).startswith(b"GGUF"):
+            raise ModelError(f"{path} is not a GGUF adapter: convert it with llama.cpp's convert_lora_to_gguf.py")
+        if scale:
+            adapters.append(Adapter(path, scale, file_digest(path)))
+    return tuple(sorted(adapters, key=lambda adapter: (adapter.digest, adapter.scale)))
+
+
+def describe_adapters(adapters: Sequence[Adapter]) -> str:
+    return " ".join(f"{adapter.digest}:{adapter.scale!r}" for adapter in adapters)
+
+
+def adapted_digest(weights_digest: str, adapters: Sequence[Adapter]) -> str:
+    """A request is pinned to this, so it never goes on under other adapters."""
+    if not adapters:
+        return weights_digest
+    return blake3(f"{weights_digest} {describe_adapters(adapters)}".encode()).hexdigest()
