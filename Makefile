@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
 
-.PHONY: demo test check bench setup tools engine proto lock clean
+.PHONY: demo test check bench setup tools engine proto baseline lock clean
 
 demo: $(READY)
 	$(BIN)/kvrelay demo
@@ -20,6 +20,7 @@ check: $(READY)
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && scripts/generate_proto.sh "$$fresh" && \
 		diff -r -x __init__.py -x __pycache__ "$$fresh/kvrelay/v1" sdk/python/kvrelay/v1 || \
 		{ echo "The generated code does not match proto/: run make proto."; exit 1; }
+	scripts/check_proto.sh
 
 bench: $(READY)
 	$(BIN)/kvrelay bench --workload handoff
@@ -47,10 +48,15 @@ engine: $(READY)
 proto: $(READY)
 	scripts/generate_proto.sh
 
+# For a release: from now on `make check` protects all that proto/ holds today.
+baseline:
+	KVRELAY_REQUIRE_TOOLS=1 scripts/check_proto.sh
+	PATH="$(CURDIR)/.tools/bin:$$PATH" buf build proto --exclude-source-info --output proto/buf.baseline.binpb
+
 # Needs uv.
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--custom-compile-command "make lock" pyproject.toml --output-file requirements.lock
 
 clean:
-	rm -rf .venv .tools dist
+	rm -rf .venv .tools dist $(addprefix sdk/typescript/,node_modules dist src/gen)
