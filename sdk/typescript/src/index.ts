@@ -1,0 +1,33 @@
+// The kvrelay SDK for Node.js.
+
+export type {
+  Choice,
+  Completion,
+  Delta,
+  FinishReason,
+  Model,
+  Progress,
+  Started,
+  Status,
+  TokenLogprobs,
+  ToolCall,
+  Trace,
+  WorkerStatus,
+} from "./answers.js";
+export { Client } from "./client.js";
+export {
+  AttemptsExhaustedError,
+  CancelledError,
+  ContextLengthError,
+  DeadlineExceededError,
+  IncompatibleStateError,
+  InvalidRequestError,
+  KvrelayError,
+  ModelNotFoundError,
+  OverloadedError,
+  RequestTooLargeError,
+  TransferInterruptedError,
+  UnavailableError,
+} from "./errors.js";
+export type * from "./options.js";
+export type { Stream } from "./stream.js";
