@@ -53,7 +53,7 @@ def problem(*gpu_mib, host_mib=100_000, expert_mib=0, contexts=1):
         (problem(50 + 20 * 104, expert_mib=500), "--ctx 4096 --gpu-layers 20 --n-cpu-moe 40"),
         (
             problem(50 + 5 * 104, 50 + 20 * 104, 50 + 3 * 104),
-            "--ctx 4096 --gpu-layers 28",
+            "--ctx 4096 --gpu-layers 28 --tensor-split 5,20,3",
         ),
         # The last 8 layers keep their experts: 2 on the last GPU, with the output, and 6 on the one before.
         (

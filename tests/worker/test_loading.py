@@ -4,6 +4,7 @@ import logging
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -19,8 +20,9 @@ from kvrelay_worker.engine.breakdown import breakdown
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.estimate import needs_of
-from kvrelay_worker.engine.layout import EngineOptions
+from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.rope import Rope
+from kvrelay_worker.engine.shape import open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.loading import load_engine
@@ -99,9 +101,28 @@ def test_resident_memory_of_the_real_model(ctx, filled):
 
 
 @pytest.mark.optin
-@pytest.mark.parametrize("family", ALL_MODELS)
+@pytest.mark.parametrize("family", [family for family in ALL_MODELS if family != "qwen2vl"])  # it has one width only
 def test_resident_memory_of_each_family(tiny, family):
     assert_near_resident(tiny(family, width=1024), 2048, 2048)
+
+
+def test_the_estimate_covers_an_mtp_head_and_its_context(tmp_path):
+    model = tiny_models._Builder(tmp_path / "mtp.gguf", "qwen35", 0, 64, 16)
+    model.vocabulary(tiny_models.CHAT_TEMPLATE)
+    tiny_models.FAMILIES["qwen35"](model)
+    model.writer.kv_data[0]["qwen35.block_count"].value = 5
+    model.writer.add_nextn_predict_layers(1)
+    model.attention(4, gated=True, qk_gain=1.0)
+    model.feed_forward(4, "post_attention_norm", "nextn.enorm", "nextn.hnorm")
+    model.tensor("blk.4.nextn.eh_proj.weight", 128, 64)
+    model.finish()
+    options, paths = EngineOptions(4, 1, 4096, draft_tokens=4), [tmp_path / "mtp.gguf"]
+    estimate = needs_of(Weights(paths, mtp=True, dry=True), options, mtp=True)["CPU"]
+    weights = Weights(paths, mtp=True)
+    shape = lay_out(weights, options).shape
+    target = open_context(weights, shape)
+    main, head = (breakdown(one)["CPU"] for one in (target, open_context(weights, replace(shape, snapshots=0), target)))
+    assert estimate.total == pytest.approx(main.total + head.state + head.buffers, rel=0.1)
 
 
 def test_a_context_too_large_for_a_dry_run_is_extrapolated(tiny):

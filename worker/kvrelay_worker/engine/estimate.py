@@ -1,6 +1,8 @@
 """What a model would need of each device, from dry runs: llama.cpp plans every allocation and makes none."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -65,38 +67,31 @@ def needs_of(weights: Weights, options: EngineOptions, *, mtp: bool = False) -> 
     return _sum(first, *[_without_weights(first)] * (layout.contexts - 1))
 
 
+def _needs_beside(parts: Sequence[Path], placement: Placement, options: EngineOptions, device: str) -> Needs:
+    try:
+        with contextlib.closing(Weights(parts, placement, dry=True)) as draft:
+            return needs_of(draft, options)
+    except ModelError:  # a projector, an adapter, or a draft model that works on its target's state
+        return {device: Usage(sum(part.stat().st_size for part in parts if part.exists()))}
+
+
 class Estimator:
-    """Of a model together with what is loaded `beside` it, on the same devices."""
+    """Of a model together with what is loaded `beside` it: on its GPUs, if it has a layer there."""
 
     def __init__(self, paths: Sequence[Path], weights: Weights, beside: Sequence[Path], *, mtp: bool) -> None:
         """`weights` are dry ones of `paths`. They are closed and replaced for each other placement."""
         self._paths, self.weights, self._mtp = paths, weights, mtp
-        self._models: list[Weights] = []
-        self._other_bytes = 0
-        for parts in dict.fromkeys(tuple(map(path.with_name, part_names(path.name))) for path in beside):
-            try:
-                self._models.append(Weights(parts, Placement(devices=weights.placement.devices), dry=True))
-            except ModelError:  # a projector or an adapter, which takes about the size of its file
-                self._other_bytes += sum(part.stat().st_size for part in parts if part.exists())
+        self._beside = list(dict.fromkeys(tuple(map(path.with_name, part_names(path.name))) for path in beside))
+        self._needs_beside = functools.cache(_needs_beside)
 
     def needs(self, placement: Placement, options: EngineOptions) -> Needs:
         if placement != self.weights.placement:
             self.weights.close()
             self.weights = Weights(self._paths, placement, mtp=self._mtp, dry=True)
-        first_device = self.weights.devices[0].name if self.weights.devices else HOST
-        return _sum(
-            needs_of(self.weights, options, mtp=self._mtp),
-            *(self._needs_beside(model, options, first_device) for model in self._models),
-            {first_device: Usage(self._other_bytes)},
-        )
-
-    @staticmethod
-    def _needs_beside(model: Weights, options: EngineOptions, device: str) -> Needs:
-        try:
-            return needs_of(model, options)
-        except ModelError:  # a draft model that works on its target's state has no context of its own
-            return {device: Usage(llama_cpp.llama_model_size(model.handle))}
+        gpus = self.weights.gpus
+        near, device = Placement(None if gpus else 0, placement.devices), gpus[0] if gpus else HOST
+        others = (self._needs_beside(parts, near, options, device) for parts in self._beside)
+        return _sum(needs_of(self.weights, options, mtp=self._mtp), *others)
 
     def close(self) -> None:
-        for weights in (self.weights, *self._models):
-            weights.close()
+        self.weights.close()
