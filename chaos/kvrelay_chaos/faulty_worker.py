@@ -12,7 +12,9 @@ from kvrelay_chaos import sabotage
 from kvrelay_chaos.engine_faults import FaultyEngine
 from kvrelay_chaos.frame_faults import FaultyEncoder
 from kvrelay_chaos.switchboard import Switchboard
+from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.process import run_server, start_logging
+from kvrelay_common.security import Security
 from kvrelay_worker.assembly import Parts
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import ModelError
@@ -20,7 +22,9 @@ from kvrelay_worker.server import serve
 
 
 def main(folder: str, config_json: str) -> None:
-    switchboard, config = Switchboard(Path(folder)), WorkerConfig(**json.loads(config_json))
+    switchboard, values = Switchboard(Path(folder)), json.loads(config_json)
+    security, etcd = Security.take(values), EtcdConfig.take(values)
+    config = WorkerConfig(security=security, etcd=etcd, **values)
     if defence := switchboard.held("sabotage"):
         sabotage.DEFENCES[defence]()
     parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))

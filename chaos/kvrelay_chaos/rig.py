@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from kvrelay import Client, Status, UnavailableError
+from kvrelay import Client, CredentialOptions, Status, UnavailableError
 from kvrelay._child import Child, environment, flags
 from kvrelay.errors import ClusterStartError
 from kvrelay_chaos.switchboard import Switchboard
@@ -127,7 +127,9 @@ class CoordinatorNode(Node):
 
     @property
     def client(self) -> Client:
-        self._client = self._client or Client(self.address)
+        """It has the coordinator's own credentials."""
+        own = {name: self.options[name] for name in CredentialOptions.__annotations__ if name in self.options}
+        self._client = self._client or Client(self.address, **own)
         return self._client
 
     def close_client(self) -> None:
@@ -145,7 +147,7 @@ class CoordinatorNode(Node):
         return wait_until(look, what, timeout_s)
 
     def wait_ready(self, timeout_s: float = _START_S) -> Status:
-        return self.wait_for(lambda status: all(worker.healthy for worker in status.workers), "every worker", timeout_s)
+        return self.wait_for(lambda status: {w.healthy for w in status.workers} == {True}, "every worker", timeout_s)
 
     def wait_idle(self, timeout_s: float = 30.0) -> Status:
         try:
@@ -172,14 +174,15 @@ class Rig:
             node.kill()
 
     def worker(self, model: str | Path, role: str, **config: Any) -> WorkerNode:
-        """`config` holds fields of WorkerConfig. The worker is named for its role: decode-0, decode-1."""
+        """`config` has WorkerConfig's fields, and flags for TLS and etcd. It is named for its role: decode-0."""
         name = f"{role}-{sum(worker.options['role'] == role for worker in self.workers)}"
         self.workers.append(WorkerNode(name, self.folder, {"model": str(model), "role": role, **config}))
         return self.workers[-1]
 
     def coordinator(self, workers: Sequence[WorkerNode | str] | None = None, **options: Any) -> CoordinatorNode:
         """`options` are flags of `kvrelay coordinator`. By default it has all the workers so far."""
-        addresses = [node if isinstance(node, str) else node.address for node in workers or self.workers]
+        nodes = self.workers if workers is None else workers
+        addresses = [node if isinstance(node, str) else node.address for node in nodes]
         options = {"grpc": "127.0.0.1:0", "workers": addresses, **options}
         self.coordinators.append(CoordinatorNode(f"coordinator-{len(self.coordinators)}", self.folder, options))
         return self.coordinators[-1]

@@ -14,6 +14,8 @@ _COMMANDS = (
     "generate",
     "chat",
     "status",
+    "drain",
+    "certs",
     "state",
     "verify",
     "chaos",

@@ -5,11 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
-from kvrelay import Client
 from kvrelay._child import Child, environment, flags
-from kvrelay.errors import ClusterStartError, UnavailableError
+from kvrelay._credentials import Credentials
+from kvrelay.errors import ClusterStartError
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +23,19 @@ _STEADY_S = 10.0
 class _Server:
     def __init__(self, name: str, command: str, options: Mapping[str, Any]) -> None:
         self.name, self._command, self.options = name, command, dict(options)
+        secrets = {option: self.options.pop(option, None) for option in ("api_key", "cluster_token")}
+        self._environment = environment() | Credentials(**secrets).environment()
         self._delay_s = _FIRST_RESTART_S
         self._restart_at_s: float | None = None
         self._start()
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", "kvrelay_cli", self._command, "--supervised", *flags(self.options)]
-        self.child, self._started_s = Child(command, env=environment()), time.monotonic()
+        self.child, self._started_s = Child(command, env=self._environment), time.monotonic()
 
-    def learn_addresses(self) -> dict[str, str]:
-        """A restart gets the same ports, so that everyone finds it again."""
-        if (addresses := self.child.addresses()) is None:
+    def learn_addresses(self, timeout_s: float | None = None) -> dict[str, str]:
+        """A restart gets the same ports, so that everyone finds it again. Raises TimeoutError."""
+        if (addresses := self.child.addresses(timeout_s)) is None:
             raise ClusterStartError(f"{self.name} could not start")
         self.options |= addresses
         return addresses
@@ -74,18 +77,14 @@ class Supervisor:
         for name, options in workers.items():
             self._servers.append(_Server(name, "worker", {**options, "id": name, "listen": "127.0.0.1:0"}))
         listening = [server.learn_addresses()["listen"] for server in self._servers]
-        self._servers.append(_Server("coordinator", "coordinator", {**coordinator, "workers": listening}))
-        addresses = self._servers[-1].learn_addresses()
-        with Client(addresses["grpc"], connect_timeout=0) as client:
-            while not self._stop.wait(_POLL_S):
-                for server in self._servers:
-                    if server.child.process.poll() is not None:
-                        raise ClusterStartError(f"{server.name} could not start")
-                try:
-                    if all(worker.healthy for worker in client.status().workers):
-                        return addresses
-                except UnavailableError:
-                    continue
+        options = {**coordinator, "workers": listening, "announce_when_ready": True}
+        self._servers.append(_Server("coordinator", "coordinator", options))
+        while not self._stop.is_set():
+            for server in self._servers:
+                if server.child.process.poll() is not None:
+                    raise ClusterStartError(f"{server.name} could not start")
+            with suppress(TimeoutError):
+                return self._servers[-1].learn_addresses(_POLL_S)
         return None
 
     def run(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import ipaddress
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -10,10 +11,16 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvrelay._credentials import Credentials
 from kvrelay.errors import KvrelayError, to_rpc_status
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+# Names a worker's process, in the initial metadata of its reports.
+INSTANCE_HEADER = "kvrelay-instance"
+# A little over the time limit for one connection attempt, whose failure says more than a deadline does.
+PROBE_S = 5.0
 
 
 class ListenError(Exception):
@@ -32,11 +39,44 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def bind(address: str) -> socket.socket:
-    host, port = split_address(address)
+def ip_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None if the host is a name."""
     try:
-        family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(target, family=family, backlog=1024)
+        return ipaddress.ip_address(split_address(address)[0])
+    except ValueError:
+        return None
+
+
+def is_wildcard(address: str) -> bool:
+    return (ip := ip_of(address)) is not None and ip.is_unspecified
+
+
+def is_loopback(address: str) -> bool:
+    """A name counts only if all its addresses do. Raises ListenError if it has none."""
+    return all(ipaddress.ip_address(target[0]).is_loopback for *_, target in _targets(address))
+
+
+def with_host(address: str, host: str) -> str:
+    """For `open_channel`: an address, with the DNS name that led to it, which its certificate has to be for."""
+    return f"{host}@{address}" if host else address
+
+
+def without_host(address: str) -> str:
+    return address.rpartition("@")[2]
+
+
+def _targets(address: str) -> list[Any]:
+    try:
+        return socket.getaddrinfo(*split_address(address), type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ListenError(f"cannot listen on {address}: {getattr(error, 'strerror', error)}") from None
+
+
+def bind(address: str) -> socket.socket:
+    family, *_, target = _targets(address)[0]
+    both = family == socket.AF_INET6 and is_wildcard(address) and socket.has_dualstack_ipv6()  # as gRPC does
+    try:
+        return socket.create_server(target, family=family, backlog=1024, dualstack_ipv6=both)
     except OSError as error:
         cause = (error.strerror or str(error)).split(" (while")[0]
         raise ListenError(f"cannot listen on {address}: {cause}") from None
@@ -54,7 +94,7 @@ def _options(message_bytes: int) -> list[tuple[str, int]]:
     ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
     options = [
         *_options(-1),
         ("grpc.enable_http_proxy", 0),
@@ -67,7 +107,13 @@ def open_channel(address: str) -> grpc.aio.Channel:
         # Transparent retries would keep every sent frame in memory.
         ("grpc.enable_retries", 0),
     ]
-    return grpc.aio.insecure_channel(f"dns:///{address}", options)
+    host, _, address = address.rpartition("@")
+    return cast(grpc.aio.Channel, (credentials or Credentials()).open(grpc.aio, f"dns:///{address}", options, host))
+
+
+def describe_failure(error: grpc.aio.AioRpcError) -> str:
+    details = (error.details() or "").removeprefix("failed to connect to all addresses; last error: ")
+    return f"{error.code().name}: {details.removeprefix('UNKNOWN: ').removeprefix('UNAVAILABLE: ')}"[:300]
 
 
 def typed_errors(handler: Handler) -> Handler:
@@ -88,7 +134,15 @@ def typed_errors(handler: Handler) -> Handler:
 class Listener:
     """A gRPC server with health checking and reflection."""
 
-    def __init__(self, address: str, services: Sequence[str], message_bytes: int = MAX_MESSAGE_BYTES) -> None:
+    def __init__(
+        self,
+        address: str,
+        services: Sequence[str],
+        message_bytes: int = MAX_MESSAGE_BYTES,
+        *,
+        tls: grpc.ServerCredentials | None = None,
+        gate: grpc.aio.ServerInterceptor | None = None,
+    ) -> None:
         options = [
             *_options(message_bytes),
             ("grpc.so_reuseport", 0),  # else two servers share a port in silence
@@ -96,14 +150,14 @@ class Listener:
             ("grpc.http2.max_ping_strikes", 0),
             ("grpc.keepalive_permit_without_calls", 1),
         ]
-        self.server = grpc.aio.server(options=options)
+        self.server = grpc.aio.server(options=options, interceptors=[gate] if gate else None)
         self._services = ["", *services]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         bind(address).close()  # gRPC's own error does not name the cause
         try:
-            port = self.server.add_insecure_port(address)
+            port = self.server.add_secure_port(address, tls) if tls else self.server.add_insecure_port(address)
         except RuntimeError:
             raise ListenError(f"cannot listen on {address}") from None
         self.address = join_address(split_address(address)[0], port)

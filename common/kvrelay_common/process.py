@@ -27,7 +27,7 @@ def start_logging(level: str, name: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(who)s: %(message)s", defaults={"who": name}))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in ("kvrelay_worker", "kvrelay_coordinator", "kvrelay_cli", "llama.cpp"):
+    for package in ("kvrelay_common", "kvrelay_worker", "kvrelay_coordinator", "kvrelay_cli", "llama.cpp"):
         logging.getLogger(package).setLevel(level.upper())
 
 

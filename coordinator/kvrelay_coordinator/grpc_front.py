@@ -5,11 +5,27 @@ from typing import Any
 
 import grpc
 
+from kvrelay._credentials import Headers
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.network import typed_errors
+from kvrelay_common.security import Gate, Security
 from kvrelay_coordinator.relay import Relay
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_FOR_CLIENTS = ("/kvrelay.v1.InferenceService/", "/grpc.reflection.")
+# Loaded state goes into the cache, and so into other clients' answers.
+_LOAD_STATE = "/kvrelay.v1.InferenceService/LoadState"
+
+
+def gate(security: Security) -> Gate:
+    def admit(method: str, headers: Headers) -> None:
+        if method.startswith(_FOR_CLIENTS) and method != _LOAD_STATE:
+            security.admit_client(headers)
+        else:
+            security.admit_operator(headers)
+
+    return Gate(admit)
 
 
 class InferenceService:

@@ -7,17 +7,21 @@ from contextlib import AsyncExitStack
 import grpc
 
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server
 from kvrelay_common.network import Listener
-from kvrelay_common.process import Announce, cancel
+from kvrelay_common.process import Announce, cancel, first_of
+from kvrelay_coordinator import membership
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.fleet import Fleet
-from kvrelay_coordinator.grpc_front import InferenceService
+from kvrelay_coordinator.grpc_front import InferenceService, gate
 from kvrelay_coordinator.http.listener import HttpListener
+from kvrelay_coordinator.operations import OperatorService
 from kvrelay_coordinator.relay import Relay
 
 log = logging.getLogger(__name__)
 
 GRACE_S = 2.0
+_SERVICES = ("kvrelay.v1.InferenceService", "kvrelay.v1.OperatorService")
 
 
 async def _report_health(listener: Listener, fleet: Fleet, relay: Relay) -> None:
@@ -27,23 +31,49 @@ async def _report_health(listener: Listener, fleet: Fleet, relay: Relay) -> None
             await fleet.changed()
 
 
+def _grpc_listeners(config: CoordinatorConfig) -> dict[str, Listener]:
+    security = config.security
+    listeners = {"grpc": Listener(config.grpc, _SERVICES, tls=security.front_tls(), gate=gate(security))}
+    if config.operator_grpc:
+        # gRPC's Python server asks every caller of a port for a certificate, or none, so this takes a second port.
+        listeners["operator_grpc"] = Listener(config.operator_grpc, _SERVICES, tls=security.node_tls())
+    return listeners
+
+
+async def _all_ready(fleet: Fleet) -> None:
+    while not all(view.ready for view in fleet.views):
+        await fleet.changed()
+
+
 async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announce) -> None:
-    """Raises ListenError if the coordinator cannot start."""
+    """Raises ConfigurationError or ListenError if the coordinator cannot start."""
+    config.check()
     async with AsyncExitStack() as stack:
-        listener = Listener(config.grpc, ["kvrelay.v1.InferenceService"])
-        fleet = Fleet(config.workers, config.worker_timeout)
+        listeners = _grpc_listeners(config)
+        fleet = Fleet(config.worker_timeout, config.security.node)
         stack.push_async_callback(fleet.close)
+        sources = membership.follow(fleet, config.workers, config.etcd)
+        stack.push_async_callback(cancel, *sources)
         relay = Relay(config, fleet)
         stack.push_async_callback(relay.close)
-        add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
-        stack.push_async_callback(cancel, asyncio.create_task(_report_health(listener, fleet, relay)))
-        await listener.server.start()
-        fronts: list[grpc.aio.Server | HttpListener] = [listener.server]
+        fronts: list[grpc.aio.Server | HttpListener] = []
         stack.push_async_callback(lambda: asyncio.gather(*(front.stop(GRACE_S) for front in fronts)))
-        addresses = {"grpc": listener.address}
+        for listener in listeners.values():
+            add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
+            add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]
+            stack.push_async_callback(cancel, asyncio.create_task(_report_health(listener, fleet, relay)))
+            await listener.server.start()
+            fronts.append(listener.server)
+        addresses = {name: listener.address for name, listener in listeners.items()}
         if config.http:
-            fronts.append(http := HttpListener(config.http, relay))
+            fronts.append(http := HttpListener(config.http, relay, config.security))
             addresses["http"] = http.address
         log.info("serving %s", ", ".join(f"{front} on {address}" for front, address in addresses.items()))
+        stopping = asyncio.create_task(stop.wait())
+        stack.push_async_callback(cancel, stopping)
+        if config.announce_when_ready:
+            stack.push_async_callback(cancel, ready := asyncio.create_task(_all_ready(fleet)))
+            await first_of(ready, stopping)
         announce(addresses)
-        await stop.wait()
+        for finished in await first_of(stopping, *sources):  # a source ends only by a bug, which must not pass unseen
+            finished.result()

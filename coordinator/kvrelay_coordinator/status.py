@@ -15,6 +15,7 @@ def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, admitting: 
         requests=counters.requests,
         handoffs=counters.handoffs,
         fallbacks=counters.fallbacks,
+        links=fleet.links.describe(),
     )
     for view in fleet.views:
         worker = response.workers.add()
@@ -23,4 +24,8 @@ def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, admitting: 
         worker.state, worker.healthy = view.state, view.ready
         if view.state in ("unreachable", "loading"):
             worker.slots_busy = worker.cells_used = worker.open_calls = 0
+        if view.state == "unreachable" and (detail := fleet.connections[view.address].failure):
+            response.links.add(
+                sender="coordinator", receiver=worker.id, address=view.address, state="unreachable", detail=detail
+            )
     return response

@@ -1,7 +1,9 @@
 """The worker's gRPC service: it checks who may do what, and leaves the work to the calls."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -11,7 +13,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
-from kvrelay_common.network import typed_errors
+from kvrelay_common.network import INSTANCE_HEADER, typed_errors
 from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.preparing import prepare
@@ -22,6 +24,8 @@ from kvrelay_worker.transfer.frames import Encoder
 from kvrelay_worker.transfer.pull import offer
 from kvrelay_worker.transfer.receiver import Inbox
 
+log = logging.getLogger(__name__)
+
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # Changes that come faster than this share a report.
@@ -29,10 +33,17 @@ _REPORT_GAP_S = 0.005
 
 
 class WorkerService:
-    def __init__(self, config: WorkerConfig, worker_id: str, new_encoder: Callable[[bytes, bytes], Encoder]) -> None:
-        self._config, self._id, self._new_encoder = config, worker_id, new_encoder
+    def __init__(
+        self,
+        config: WorkerConfig,
+        worker_id: str,
+        new_encoder: Callable[[bytes, bytes], Encoder],
+        set_serving: Callable[[bool], Awaitable[None]],
+    ) -> None:
+        self._config, self._new_encoder, self._set_serving = config, new_encoder, set_serving
+        self.id, self.instance = worker_id, secrets.token_hex(8)
         self.runtime: Runtime | None = None
-        self._draining = False
+        self.draining = self.stopping = False
         self._inboxes: dict[bytes, Inbox] = {}
         self._watchers: set[asyncio.Event] = set()
         self.open_calls = 0
@@ -47,16 +58,32 @@ class WorkerService:
         if freed:
             self.changed()
 
-    def drain(self) -> None:
-        """Refuses new work, and hands what is running back to its coordinator."""
-        self._draining = True
-        self.changed()
-        for job in self.runtime.scheduler.slots.jobs if self.runtime else ():
-            job.deliver(Fault(Reason.DRAINING, "the worker is shutting down"))
+    async def set_runtime(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        await self.set_draining(self.draining)
 
-    async def idle(self) -> None:
+    async def set_draining(self, draining: bool) -> None:
+        """A draining worker refuses new work, and fails its health check."""
+        if draining != self.draining:
+            log.info("draining" if draining else "taking work again")
+        self.draining = draining
+        self.changed()
+        await self._set_serving(self.runtime is not None and not draining)
+
+    @property
+    def _jobs(self) -> list[Job]:
+        return list(self.runtime.scheduler.slots.jobs) if self.runtime else []
+
+    def hand_back(self) -> int:
+        """Has the coordinators continue elsewhere what is running. Returns how many slots that is."""
+        for job in (jobs := self._jobs):
+            job.deliver(Fault(Reason.DRAINING, "the worker is shutting down" if self.stopping else "it was drained"))
+        return len(jobs)
+
+    async def drained(self) -> None:
+        """Waits until the worker holds nothing, or is no longer draining."""
         with self._changes() as changed:
-            while self.open_calls:
+            while self.draining and (self.open_calls or self._jobs):
                 await changed.wait()
                 changed.clear()
 
@@ -77,8 +104,8 @@ class WorkerService:
         return self.runtime
 
     def _grant(self, job: Job) -> None:
-        if self._draining:
-            raise Fault(Reason.BUSY, "the worker is shutting down")
+        if self.draining:
+            raise Fault(Reason.BUSY, "the worker is draining")
         self._loaded().scheduler.slots.grant(job)
         self.changed()
 
@@ -92,16 +119,17 @@ class WorkerService:
             self.changed()
 
     async def Watch(self, request: wpb.WatchRequest, context: Context) -> AsyncIterator[wpb.WatchResponse]:
+        await context.send_initial_metadata(((INSTANCE_HEADER, self.instance),))
         with self._changes() as changed, ExitStack() as stack:
             page_changes = None
             while True:
                 changed.clear()
                 report = describe(
                     self._config,
-                    self._id,
+                    self.id,
                     self.runtime,
                     request.coordinator_id,
-                    draining=self._draining,
+                    draining=self.draining,
                     open_calls=self.open_calls,
                 )
                 if self.runtime:

@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 
+from kvrelay._credentials import Credentials
 from kvrelay_cli.bench.samples import Sample
 
 
@@ -21,6 +22,12 @@ class Target:
         self.name = name
         self._in_flight = {url.rstrip("/").removesuffix("/v1"): 0 for url in urls}
         self._model: str | None = None
+        self._tls: dict[str, Any] = {}
+
+    def trust(self, credentials: Credentials) -> None:
+        """For its https URLs."""
+        if credentials.context and all(url.startswith("https://") for url in self._in_flight):
+            self._tls = {"ssl": credentials.context, "server_hostname": credentials.name}
 
     async def ask(self, session: aiohttp.ClientSession, max_tokens: int, **content: Any) -> Sample:
         """`content` is a `prompt` or `messages`."""
@@ -28,11 +35,15 @@ class Target:
         self._in_flight[url] += 1
         try:
             if self._model is None:
-                async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+                async with session.get(f"{url}/v1/models", raise_for_status=True, **self._tls) as response:
                     self._model = (await response.json())["data"][0]["id"]
             body = {"model": self._model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **content}
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             return await self._stream(session, f"{url}/v1/{'chat/' if 'messages' in content else ''}completions", body)
+        except aiohttp.ClientResponseError as error:  # its repr has the request's headers, and so the key
+            raise BenchError(f"{self.name} at {url} answered {error.status}: {error.message}") from None
+        except aiohttp.ClientConnectorError as error:
+            raise BenchError(f"{self.name} at {url}: {error}") from None
         except (aiohttp.ClientError, ValueError, LookupError) as error:
             raise BenchError(f"{self.name} at {url}: {error!r}") from None
         finally:
@@ -40,7 +51,7 @@ class Target:
 
     async def _stream(self, session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Sample:
         sample = Sample(time.perf_counter())
-        async with session.post(url, json=body) as response:
+        async with session.post(url, json=body, **self._tls) as response:
             if response.status != 200:
                 raise BenchError(f"{self.name} answered {response.status}: {(await response.text())[:300]}")
             async for line in response.content:

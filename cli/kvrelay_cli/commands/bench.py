@@ -10,6 +10,7 @@ from typing import Any
 import click
 import uvloop
 
+from kvrelay._credentials import Credentials
 from kvrelay_cli import display, options
 from kvrelay_cli.bench import plot, probes, servers
 from kvrelay_cli.bench.flags import shape_flags
@@ -18,6 +19,7 @@ from kvrelay_cli.bench.samples import medians
 from kvrelay_cli.bench.scale import scale
 from kvrelay_cli.bench.target import BenchError, Target
 from kvrelay_cli.bench.workloads import Shape
+from kvrelay_cli.options import security
 from kvrelay_worker import models
 
 _PROBES = {**probes.PROBES, "scale": scale}
@@ -73,7 +75,7 @@ def _table(workload: str, result: dict[str, Any]) -> str:
 @options.flag("--rates", "Arrivals per second for poisson. By default, a search.", type=options.Parsed("r,...", _rates))
 @options.flag("--prefill-s", "For goodput: an unloaded one-core prefill. By default, measured.", type=options.SECONDS)
 @options.flag("--repeats", "Runs, of which the medians are shown.", type=click.IntRange(1), default=3)
-@options.flag("--api-key", "Sent to every --url.")
+@security.http_caller
 @options.flag("--plot", "Write an SVG of the loads here.", "plot_file", type=click.File("w", lazy=False))
 @options.as_json
 def command(
@@ -85,7 +87,6 @@ def command(
     rates: tuple[float, ...] | None,
     prefill_s: float | None,
     repeats: int,
-    api_key: str | None,
     plot_file: Any,
     as_json: bool,
     **shape: Any,
@@ -95,6 +96,10 @@ def command(
         layout = ("kvrelay", *(name for name in servers.LAYOUTS if llama_server and name.startswith("llama")))
     if len({*layout, *(target.name for target in url)}) < len(layout) + len(url):
         raise click.UsageError("two servers have the same name")
+    credentials = Credentials(**security.take_credentials(shape))
+    api_key = next(iter(credentials.keys), None)
+    for target in url:
+        target.trust(credentials)
     loads, results = [name for name in workload if name in LOADS], dict[str, Any]()
     path = models.resolve(model).paths[0] if layout or len(loads) < len(workload) else Path()
 

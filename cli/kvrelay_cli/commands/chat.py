@@ -10,6 +10,7 @@ import click
 
 from kvrelay import Client, Completion, ContextLengthError, KvrelayError
 from kvrelay_cli import display, options
+from kvrelay_cli.options import security
 
 _HELP = """\
 /clear        forget the conversation
@@ -127,10 +128,9 @@ def _follow_script(chat: _Chat) -> None:
 
 
 @click.command("chat")
-@options.coordinators
+@security.connected
 @options.sampling
-def command(grpc: tuple[str, ...], system: str | None, **settings: Any) -> None:
+def command(client: Client, system: str | None, **settings: Any) -> None:
     """Talk to the model. Each line of piped input is one turn."""
-    with Client(grpc) as client:
-        client.models()  # fail before anyone has typed a question
-        (_converse if sys.stdin.isatty() else _follow_script)(_Chat(client, system, settings))
+    client.models()  # fail before anyone has typed a question
+    (_converse if sys.stdin.isatty() else _follow_script)(_Chat(client, system, settings))

@@ -8,6 +8,7 @@ import click
 
 from kvrelay import Client, Completion
 from kvrelay_cli import display, options
+from kvrelay_cli.options import security
 from kvrelay_cli.prompt import prompt_arguments
 
 
@@ -35,7 +36,7 @@ def _as_json(completion: Completion) -> dict[str, Any]:
 
 @click.command("generate")
 @click.argument("prompt")
-@options.coordinators
+@security.connected
 @options.raw
 @options.sampling
 @options.flag("--stop", "A string that ends the answer. May be repeated.", multiple=True)
@@ -44,12 +45,12 @@ def _as_json(completion: Completion) -> dict[str, Any]:
 @options.flag("--trace", "Print how the request was served, on standard error.", is_flag=True)
 @options.as_json
 def command(
-    prompt: str, grpc: tuple[str, ...], raw: bool, system: str | None, trace: bool, as_json: bool, **values: Any
+    prompt: str, client: Client, raw: bool, system: str | None, trace: bool, as_json: bool, **values: Any
 ) -> None:
     """Stream the answer to PROMPT. A PROMPT of - is read from standard input."""
     values |= prompt_arguments(prompt, raw, system)
     bar = display.ProgressBar()
-    with Client(grpc) as client, client.stream(on_progress=None if as_json else bar, **values) as stream:
+    with client.stream(on_progress=None if as_json else bar, **values) as stream:
         if not as_json:
             display.show_answer(stream, bar)
         completion = stream.result()

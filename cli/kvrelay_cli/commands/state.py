@@ -7,6 +7,7 @@ import click
 
 from kvrelay import Client, StateInfo, inspect_state
 from kvrelay_cli import display, options
+from kvrelay_cli.options import security
 from kvrelay_cli.prompt import prompt_arguments
 
 
@@ -34,14 +35,14 @@ def command() -> None:
 @command.command()
 @click.argument("file", type=click.Path())
 @click.argument("prompt")
-@options.coordinators
+@security.connected
 @options.raw
 @options.prompting
 @options.as_json
 def save(
     file: str,
     prompt: str,
-    grpc: tuple[str, ...],
+    client: Client,
     raw: bool,
     system: str | None,
     model: str | None,
@@ -49,21 +50,19 @@ def save(
     as_json: bool,
 ) -> None:
     """Evaluate PROMPT, and write its state to FILE. A PROMPT of - is read from standard input."""
-    with Client(grpc) as client:
-        _show(
-            client.save_state(file, model=model, cache_salt=cache_salt, **prompt_arguments(prompt, raw, system)),
-            as_json,
-        )
+    _show(
+        client.save_state(file, model=model, cache_salt=cache_salt, **prompt_arguments(prompt, raw, system)),
+        as_json,
+    )
 
 
 @command.command()
 @click.argument("file", type=click.Path())
-@options.coordinators
+@security.connected
 @options.as_json
-def load(file: str, grpc: tuple[str, ...], as_json: bool) -> None:
+def load(file: str, client: Client, as_json: bool) -> None:
     """Put the state in FILE into the cluster's cache."""
-    with Client(grpc) as client:
-        loaded = client.load_state(file)
+    loaded = client.load_state(file)
     summary = f"{loaded.worker} has cached {loaded.n_tokens} tokens, {display.size(loaded.state_bytes)}"
     click.echo(json.dumps(dataclasses.asdict(loaded)) if as_json else display.printable(summary))
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+from collections import Counter
 
 import click
 
-from kvrelay import Client, WorkerStatus
+from kvrelay import Client, Link, WorkerStatus
 from kvrelay_cli import display, options
+from kvrelay_cli.options import security
 
 _TIMEOUT_S = 10.0
 
@@ -19,13 +21,22 @@ def _row(worker: WorkerStatus) -> list[object]:
     return [*known, worker.model, worker.backend, slots, cells, display.size(worker.cache_bytes), worker.resets]
 
 
+def _link_lines(links: list[Link]) -> list[str]:
+    counts = Counter(link.state for link in links)
+    lines = ["links: " + ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))] if links else []
+    return lines + [
+        f"unreachable link: {link.sender} -> {link.receiver} at {link.address}: {link.detail}"
+        for link in links
+        if link.state == "unreachable"
+    ]
+
+
 @click.command("status")
-@options.coordinators
+@security.connected
 @options.as_json
-def command(grpc: tuple[str, ...], as_json: bool) -> None:
+def command(client: Client, as_json: bool) -> None:
     """Show the workers of a running cluster."""
-    with Client(grpc) as client:
-        status = client.status(timeout=_TIMEOUT_S)
+    status = client.status(timeout=_TIMEOUT_S)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(status)))
         return
@@ -38,4 +49,5 @@ def command(grpc: tuple[str, ...], as_json: bool) -> None:
         lines.append("fallbacks: " + ", ".join(f"{reason} {n}" for reason, n in sorted(status.fallbacks.items())))
     for pair in status.mismatches:
         lines.append(f"{pair.prefill_worker} cannot hand off to {pair.decode_worker}: {'; '.join(pair.differences)}")
+    lines += _link_lines(status.links)
     click.echo(display.printable("\n".join(lines)))

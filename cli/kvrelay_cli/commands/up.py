@@ -3,17 +3,21 @@
 import dataclasses
 import json
 import logging
+import secrets
 import signal
 import threading
 from typing import Any
 
 import click
 
+from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay_cli import options
 from kvrelay_cli.cores import share_cores, usable_cores
+from kvrelay_cli.options import security
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.network import bind
 from kvrelay_common.process import on_supervisor_exit, start_logging
+from kvrelay_common.security import OPTIONS, Security
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_worker import models
 
@@ -32,6 +36,23 @@ def _workers(prefill: int, decode: int, shared: dict[str, Any]) -> dict[str, dic
     }
 
 
+def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, Any]]:
+    """The settings, and the flags, without any secret, that give them to the coordinator and to the workers."""
+    if not given.keys() & {"tls_dir", "tls_ca", "front_cert"}:
+        # With no authority to check it by, a certificate is for clients alone.
+        given |= {"front_cert": given.pop("tls_cert", None), "front_key": given.pop("tls_key", None)}
+        given |= {"tls": False, "tls_name": None}
+    settings = Security(**given)
+    settings.check_worker("127.0.0.1:0")
+    flags = {name: value for name, value in given.items() if name not in SECRET_OPTIONS}
+    if settings.node.cert_pem and not settings.node.name:
+        from kvrelay_common.certificates import hosts_of
+
+        # The workers are called on loopback, which the certificate may not cover.
+        flags["tls_name"] = next((host.replace("*", "worker") for host in hosts_of(settings.node.cert_pem)), None)
+    return settings, flags, {name: value for name, value in flags.items() if not name.startswith("front_")}
+
+
 @click.command("up")
 @options.model
 @options.flag("--prefill", "Prefill workers.", type=click.IntRange(0, 64), default=1)
@@ -39,6 +60,8 @@ def _workers(prefill: int, decode: int, shared: dict[str, Any]) -> dict[str, dic
 @options.flag("--http", "Where to serve the OpenAI API.", type=_OPTIONAL_ADDRESS, default="127.0.0.1:8080")
 @options.routing
 @options.engine
+@security.front
+@security.node
 @options.server
 def command(prefill: int, decode: int, log_level: str, supervised: bool, **values: Any) -> None:
     """Run a coordinator and workers on this machine, until Ctrl-C."""
@@ -47,19 +70,29 @@ def command(prefill: int, decode: int, log_level: str, supervised: bool, **value
     if supervised:
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
     values = options.given(values)
+    settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     names = {field.name for field in dataclasses.fields(CoordinatorConfig)}
     coordinator = {name: values.pop(name) for name in names & values.keys()} | {"log_level": log_level}
     # Fail before any model is loaded, and download it once rather than in each worker.
-    for front in coordinator.keys() & {"grpc", "http"}:
+    fronts: dict[str, Any] = {
+        front: coordinator[front] for front in coordinator.keys() & {"grpc", "http", "operator_grpc"}
+    }
+    CoordinatorConfig(security=settings, **fronts).check()
+    for front in fronts:
         bind(coordinator[front]).close()
     models.weights_digest(models.resolve(values["model"]))
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
+    # Even on loopback, a client must not get past its key by calling a worker.
+    token = settings.node.token or (secrets.token_urlsafe() if settings.keys and not settings.mutual else None)
+    workers = _workers(prefill, decode, {**values, **worker_flags, "cluster_token": token, "log_level": log_level})
+    coordinator |= {**coordinator_flags, "cluster_token": token, "api_key": settings.keys}
     with Supervisor(stop) as supervisor:
-        addresses = supervisor.start(_workers(prefill, decode, {**values, "log_level": log_level}), coordinator)
+        addresses = supervisor.start(workers, coordinator)
         if addresses is None:
             return
-        openai = f", OpenAI API on http://{addresses['http']}/v1" if "http" in addresses else ""
+        scheme = "https" if settings.front.cert else "http"
+        openai = f", OpenAI API on {scheme}://{addresses['http']}/v1" if "http" in addresses else ""
         click.echo(json.dumps(addresses) if supervised else f"ready: gRPC on {addresses['grpc']}{openai}")
         supervisor.run()

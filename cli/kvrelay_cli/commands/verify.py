@@ -11,6 +11,7 @@ import numpy as np
 from kvrelay import Client, Completion, WorkerStatus
 from kvrelay_cli import display, options
 from kvrelay_cli.cores import usable_cores
+from kvrelay_cli.options import security
 from kvrelay_cli.sample import sample_messages
 from kvrelay_worker import models
 
@@ -48,35 +49,34 @@ def _compare(spec: str, worker: WorkerStatus, prompt: list[int], answer: Complet
 
 
 @click.command("verify")
-@options.coordinators
+@security.connected
 @options.flag("--model", "The model that the cluster serves. By default, the --model of one of its workers.")
 @options.flag("--prompt", "Raw text to use in place of the built-in prompt of several pages.")
 @options.flag("--max-tokens", "Tokens to compare.", type=click.IntRange(1), default=32)
 @options.flag("--tolerance", "The largest mean difference that passes.", type=click.FloatRange(0), default=0.1)
 @options.as_json
 def command(
-    grpc: tuple[str, ...], model: str | None, prompt: str | None, max_tokens: int, tolerance: float, as_json: bool
+    client: Client, model: str | None, prompt: str | None, max_tokens: int, tolerance: float, as_json: bool
 ) -> None:
     """Compare logprobs through a running cluster with those of one local llama.cpp context."""
-    with Client(grpc) as client:
-        workers = sorted((w for w in client.status().workers if w.healthy), key=lambda w: w.role == "prefill")
-        if not workers:
-            raise click.ClickException("the cluster has no healthy worker")
-        digest = model and models.weights_digest(models.resolve(model))
-        serving = next((worker for worker in workers if worker.fingerprint["weights"] == digest), workers[0])
-        tokens = client.tokenize(prompt or sample_messages()[0]["content"], model=serving.model)
-        if prompt is None:
-            context = next(known.context_tokens for known in client.models() if known.name == serving.model)
-            tokens = tokens[: max(min(context - max_tokens, 1000), 1)]
-        answer = client.generate(
-            tokens,
-            model=serving.model,
-            temperature=0,
-            max_tokens=max_tokens,
-            ignore_eos=True,
-            logprobs=_TOP_TOKENS,
-            cache_salt=secrets.token_hex(8),  # or a cached prompt would skip the handoff
-        )
+    workers = sorted((w for w in client.status().workers if w.healthy), key=lambda w: w.role == "prefill")
+    if not workers:
+        raise click.ClickException("the cluster has no healthy worker")
+    digest = model and models.weights_digest(models.resolve(model))
+    serving = next((worker for worker in workers if worker.fingerprint["weights"] == digest), workers[0])
+    tokens = client.tokenize(prompt or sample_messages()[0]["content"], model=serving.model)
+    if prompt is None:
+        context = next(known.context_tokens for known in client.models() if known.name == serving.model)
+        tokens = tokens[: max(min(context - max_tokens, 1000), 1)]
+    answer = client.generate(
+        tokens,
+        model=serving.model,
+        temperature=0,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        logprobs=_TOP_TOKENS,
+        cache_salt=secrets.token_hex(8),  # or a cached prompt would skip the handoff
+    )
     decoder = next((worker for worker in workers if worker.id == answer.trace.decode_worker), serving)
     rows = _compare(model or decoder.source, decoder, tokens, answer)
     differences = [row["difference"] for row in rows]

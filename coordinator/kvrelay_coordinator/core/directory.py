@@ -17,9 +17,27 @@ _HOLDERS = 4
 class Directory:
     def __init__(self, addresses: Sequence[str]) -> None:
         self._holders: Holders = {}
-        self.views = [WorkerView(address, self._holders) for address in addresses]
-        self._by_address = {view.address: view for view in self.views}
+        self.views: list[WorkerView] = []
+        self._by_address: dict[str, WorkerView] = {}
         self._random = random.Random(0)
+        for address in addresses:
+            self.add(address)
+
+    def add(self, address: str) -> WorkerView:
+        self.show(view := WorkerView(address, self._holders))
+        return view
+
+    def show(self, view: WorkerView) -> None:
+        self.views.append(view)
+        self._by_address[view.address] = view
+
+    def hide(self, view: WorkerView) -> None:
+        """Leaves no trace of the worker. A request may still remember its address."""
+        view.lost()
+        if self._by_address.pop(view.address, None):
+            self.views.remove(view)
+        for other in self.views:
+            other.link_backoffs.pop(view.address, None)
 
     def plan(self, need: Need, policy: Policy, now_s: float) -> Plan | Wait:
         if len(self.views) > _SAMPLE_WORKERS + _HOLDERS:
@@ -36,4 +54,4 @@ class Directory:
             deepest = next((key for key in reversed(keys.boundaries) if key in self._holders), None)
             if deepest is not None:
                 addresses += itertools.islice(self._holders[deepest], _HOLDERS)
-        return list(dict.fromkeys([*(self._by_address[address] for address in addresses), *sample]))
+        return list(dict.fromkeys([*filter(None, map(self._by_address.get, addresses)), *sample]))

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import uvicorn
 
 from kvrelay_common.network import bind, join_address, split_address
+from kvrelay_common.security import Security
+from kvrelay_coordinator.http.access import RequireKey
 from kvrelay_coordinator.http.exchange import Exchange
 from kvrelay_coordinator.http.routes import application
 from kvrelay_coordinator.relay import Relay
@@ -24,13 +26,16 @@ class _Server(uvicorn.Server):
 
 
 class HttpListener:
-    def __init__(self, address: str, relay: Relay) -> None:
+    def __init__(self, address: str, relay: Relay, security: Security) -> None:
         """Raises ListenError, or serves from now on."""
         listening = bind(address)
         self.address = join_address(split_address(address)[0], listening.getsockname()[1])
         self._under_way: set[Exchange] = set()
+        app, front = application(relay, self._under_way), security.front
         config = uvicorn.Config(
-            application(relay, self._under_way),
+            RequireKey(app, security) if security.keys else app,
+            ssl_certfile=front.cert,
+            ssl_keyfile=front.key,
             http="httptools",
             ws="none",
             lifespan="off",

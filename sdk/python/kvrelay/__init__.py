@@ -1,13 +1,16 @@
 """The kvrelay SDK. It needs only grpcio and protobuf."""
 
+from kvrelay._credentials import CredentialOptions
 from kvrelay._requests import ChatOptions, GenerateOptions
 from kvrelay.async_client import AsyncClient, AsyncStream
 from kvrelay.client import Client, Stream
 from kvrelay.cluster import LocalCluster
 from kvrelay.errors import (
     AttemptsExhaustedError,
+    AuthenticationError,
     CancelledError,
     ClusterStartError,
+    ConfigurationError,
     ContextLengthError,
     DeadlineExceededError,
     IncompatibleStateError,
@@ -15,6 +18,7 @@ from kvrelay.errors import (
     KvrelayError,
     ModelNotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     RequestTooLargeError,
     UnavailableError,
 )
@@ -23,6 +27,7 @@ from kvrelay.types import (
     Choice,
     Completion,
     Delta,
+    Link,
     LoadedState,
     Model,
     Progress,
@@ -37,24 +42,29 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "AttemptsExhaustedError",
+    "AuthenticationError",
     "CancelledError",
     "ChatOptions",
     "Choice",
     "Client",
     "ClusterStartError",
     "Completion",
+    "ConfigurationError",
     "ContextLengthError",
+    "CredentialOptions",
     "DeadlineExceededError",
     "Delta",
     "GenerateOptions",
     "IncompatibleStateError",
     "InvalidRequestError",
     "KvrelayError",
+    "Link",
     "LoadedState",
     "LocalCluster",
     "Model",
     "ModelNotFoundError",
     "OverloadedError",
+    "PermissionDeniedError",
     "Progress",
     "RequestTooLargeError",
     "StateInfo",

@@ -4,12 +4,13 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
 
 from kvrelay import _responses, types
+from kvrelay._credentials import CredentialOptions, Credentials
 from kvrelay.errors import (
     CancelledError,
     DeadlineExceededError,
@@ -20,6 +21,8 @@ from kvrelay.errors import (
     is_transport_error,
 )
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _MAX_INTERRUPTIONS = 6
@@ -46,14 +49,30 @@ def split_addresses(address: str | Sequence[str]) -> list[str]:
     return addresses
 
 
-@dataclass
 class Coordinators:
-    names: list[str]
-    stubs: list[Any]
-    connect_s: float
-    resume_s: float
-    # The one that answered last.
-    preferred: int = 0
+    def __init__(self, api: Any, address: Any, connect_s: float, resume_s: float, options: CredentialOptions) -> None:
+        """`api` is grpc or grpc.aio. The client closes the channels in `owned`."""
+        credentials = Credentials(**options)
+        if isinstance(address, api.Channel):
+            if credentials.tls:
+                raise ValueError("a channel of your own brings its own TLS")
+            self.names, channels, self.owned = ["the given channel"], [credentials.authorize(address)], []
+        else:
+            self.names = split_addresses(address)
+            channels = self.owned = [credentials.open(api, name, CHANNEL_OPTIONS) for name in self.names]
+        self.stubs = [
+            SimpleNamespace(**vars(InferenceServiceStub(channel)), **vars(OperatorServiceStub(channel)))
+            for channel in channels
+        ]
+        self.connect_s, self.resume_s, self.tls = connect_s, resume_s, credentials.tls
+        # The one that answered last.
+        self.preferred = 0
+
+    def unavailable(self, details: str) -> UnavailableError:
+        # A server that wants TLS, or a certificate, just hangs up.
+        hung_up = any(words in details.lower() for words in ("socket closed", "reset by peer", "end of tcp stream"))
+        hint = f" (does it need {'a client certificate' if self.tls else 'TLS'}?)" if hung_up else ""
+        return UnavailableError(f"no coordinator answers at {', '.join(self.names)}: {details}{hint}")
 
 
 class Redial:
@@ -95,7 +114,7 @@ class Redial:
         if self._failures % len(names):
             return 0.0
         if now_s - self._failing_since_s >= self._patience_s:
-            raise UnavailableError(f"no coordinator answers at {', '.join(names)}: {error.details()}") from None
+            raise self._coordinators.unavailable(error.details() or "") from None
         return random.uniform(0.05, 0.15)
 
 

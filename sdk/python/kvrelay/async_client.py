@@ -7,10 +7,11 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import _requests, _responses, state_file, types
+from kvrelay._credentials import CredentialOptions
 from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
-from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
+from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from kvrelay.v1 import operator_pb2 as opb
 
 
 async def _deltas(record: Record, redial: Redial, switch: Switch) -> AsyncGenerator[types.Delta, None]:
@@ -71,14 +72,9 @@ class AsyncClient:
         *,
         connect_timeout: float = 1.0,
         resume_timeout: float = 15.0,
+        **credentials: Unpack[CredentialOptions],
     ) -> None:
-        if isinstance(address, grpc.aio.Channel):
-            names, channels, self._owned = ["the given channel"], [address], []
-        else:
-            names = split_addresses(address)
-            channels = self._owned = [grpc.aio.insecure_channel(name, CHANNEL_OPTIONS) for name in names]
-        stubs = [InferenceServiceStub(channel) for channel in channels]
-        self._coordinators = Coordinators(names, stubs, connect_timeout, resume_timeout)
+        self._coordinators = Coordinators(grpc.aio, address, connect_timeout, resume_timeout, credentials)
 
     async def __aenter__(self) -> Self:
         return self
@@ -87,7 +83,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        for channel in self._owned:
+        for channel in self._coordinators.owned:
             await channel.close()
 
     def stream(
@@ -169,6 +165,12 @@ class AsyncClient:
             return redial.stub.LoadState(requests, timeout=redial.timeout_s)
 
         return _responses.convert(types.LoadedState, await self._call(load, timeout))
+
+    async def drain(self, worker: str, *, grace: float = 0.0, timeout: float | None = None) -> int:
+        return int((await self._ask("Drain", opb.DrainRequest(worker=worker, grace_s=grace), timeout)).moved)
+
+    async def undrain(self, worker: str, *, timeout: float | None = None) -> None:
+        await self._ask("Undrain", opb.UndrainRequest(worker=worker), timeout)
 
     async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         return await self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)

@@ -7,10 +7,11 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import _requests, _responses, state_file, types
+from kvrelay._credentials import CredentialOptions
 from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
-from kvrelay._session import CHANNEL_OPTIONS, DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch, split_addresses
+from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from kvrelay.v1 import operator_pb2 as opb
 
 
 def _deltas(record: Record, redial: Redial, switch: Switch) -> Generator[types.Delta, None, None]:
@@ -76,14 +77,9 @@ class Client:
         *,
         connect_timeout: float = 1.0,
         resume_timeout: float = 15.0,
+        **credentials: Unpack[CredentialOptions],
     ) -> None:
-        if isinstance(address, grpc.Channel):
-            names, channels, self._owned = ["the given channel"], [address], []
-        else:
-            names = split_addresses(address)
-            channels = self._owned = [grpc.insecure_channel(name, CHANNEL_OPTIONS) for name in names]
-        stubs = [InferenceServiceStub(channel) for channel in channels]
-        self._coordinators = Coordinators(names, stubs, connect_timeout, resume_timeout)
+        self._coordinators = Coordinators(grpc, address, connect_timeout, resume_timeout, credentials)
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +88,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        for channel in self._owned:
+        for channel in self._coordinators.owned:
             channel.close()
 
     def stream(
@@ -174,6 +170,16 @@ class Client:
             return redial.stub.LoadState(requests, timeout=redial.timeout_s)
 
         return _responses.convert(types.LoadedState, self._call(load, timeout))
+
+    def drain(self, worker: str, *, grace: float = 0.0, timeout: float | None = None) -> int:
+        """Empties a worker, given by its id or address, and returns how many running requests it handed back.
+
+        They may run on there for `grace` seconds first. The worker then takes no work until `undrain`.
+        """
+        return int((self._ask("Drain", opb.DrainRequest(worker=worker, grace_s=grace), timeout)).moved)
+
+    def undrain(self, worker: str, *, timeout: float | None = None) -> None:
+        self._ask("Undrain", opb.UndrainRequest(worker=worker), timeout)
 
     def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         return self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)

@@ -1,12 +1,14 @@
 """A whole cluster on this machine, for the length of a `with` block."""
 
 import os
+import secrets
 import shutil
 import sysconfig
 import tempfile
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from kvrelay._child import Child, flags
+from kvrelay._credentials import SECRET_OPTIONS, CredentialOptions, Credentials
 from kvrelay.client import Client
 from kvrelay.errors import ClusterStartError
 
@@ -14,7 +16,10 @@ _STOP_S = 30.0
 
 
 class LocalCluster:
-    """Runs `kvrelay up` on free ports. `options` are its flags: `ctx=4096` is --ctx 4096, `exact=True` is --exact."""
+    """Runs `kvrelay up` on free ports. `options` are its flags: `ctx=4096` is --ctx 4096, `exact=True` is --exact.
+
+    Keys and certificates are given as to a `Client`, and `client` has them all.
+    """
 
     address: str
     http_address: str
@@ -29,6 +34,18 @@ class LocalCluster:
         start_timeout: float | None = None,
         **options: object,
     ) -> None:
+        given: Any = {name: options[name] for name in CredentialOptions.__annotations__ if name in options}
+        credentials = Credentials(**given)
+        # With a token, `client` may make an operator's calls too.
+        if (credentials.keys or credentials.ca) and not credentials.token:
+            credentials.token = secrets.token_urlsafe()
+        self._secrets = credentials.environment()
+        self._credentials: CredentialOptions = {"api_key": credentials.keys, "cluster_token": credentials.token}
+        front_cert: Any = options.get("front_cert")
+        if authority := front_cert or credentials.ca or credentials.cert:
+            # A certificate that comes without an authority may be its own.
+            self._credentials |= {"tls_ca": authority, "tls_name": credentials.name}
+        options = {name: value for name, value in options.items() if name not in SECRET_OPTIONS}
         free_port = "127.0.0.1:0"
         self._flags = flags(
             {"model": model, "prefill": prefill, "decode": decode, "grpc": free_port, "http": free_port, **options}
@@ -39,7 +56,7 @@ class LocalCluster:
     @property
     def base_url(self) -> str:
         """For OpenAI clients."""
-        return f"http://{self.http_address}/v1"
+        return f"{'https' if 'tls_ca' in self._credentials else 'http'}://{self.http_address}/v1"
 
     def logs(self) -> str:
         """What the servers have logged. Only inside the block."""
@@ -52,7 +69,10 @@ class LocalCluster:
         if not (executable := shutil.which("kvrelay", path=search_path)):
             raise ClusterStartError("the kvrelay command is not installed")
         self._log = tempfile.TemporaryFile("a+b")
-        self._child = Child([executable, "up", "--supervised", *self._flags], stderr=self._log)
+        # Credentials in our environment are for some other cluster.
+        foreign = {f"KVRELAY_{name.upper()}" for name in CredentialOptions.__annotations__}
+        env = {name: value for name, value in os.environ.items() if name not in foreign} | self._secrets
+        self._child = Child([executable, "up", "--supervised", *self._flags], self._log, env)
         try:
             try:
                 addresses = self._child.addresses(self._start_timeout)
@@ -64,7 +84,7 @@ class LocalCluster:
             self._stop()
             raise
         self.address, self.http_address = addresses["grpc"], addresses.get("http", "")
-        self.client = Client(self.address)
+        self.client = Client(self.address, **self._credentials)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -52,6 +52,22 @@ class IncompatibleStateError(InvalidRequestError):
     code = "incompatible_state"
 
 
+class AuthenticationError(KvrelayError):
+    """The API key, or the cluster token, is missing or wrong."""
+
+    code = "invalid_api_key"
+    grpc_status = grpc.StatusCode.UNAUTHENTICATED
+    http_status = 401
+
+
+class PermissionDeniedError(KvrelayError):
+    """An operator's call was made without the cluster's credential."""
+
+    code = "permission_denied"
+    grpc_status = grpc.StatusCode.PERMISSION_DENIED
+    http_status = 403
+
+
 class ModelNotFoundError(KvrelayError):
     """No worker serves the model named."""
 
@@ -111,7 +127,15 @@ class ClusterStartError(KvrelayError):
     code = "cluster_start"
 
 
+class ConfigurationError(KvrelayError):
+    """A key, a certificate or another setting cannot be used."""
+
+    code = "configuration"
+
+
 _GENERAL = (
+    AuthenticationError,
+    PermissionDeniedError,
     InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
+from kvrelay._credentials import Credentials
 from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
 from kvrelay_common.network import open_channel
 
@@ -52,8 +53,8 @@ class LinkMeter:
 
 
 class Link:
-    def __init__(self, address: str) -> None:
-        self.channel = open_channel(address)
+    def __init__(self, address: str, credentials: Credentials | None) -> None:
+        self.channel = open_channel(address, credentials)
         self.meter = LinkMeter()
         self.users = 0
         # A channel that failed to connect refuses calls for a while, even if the peer is back.
@@ -61,13 +62,13 @@ class Link:
 
 
 class Links:
-    def __init__(self, compression: Compression) -> None:
-        self.compression = compression
+    def __init__(self, compression: Compression, credentials: Credentials | None = None) -> None:
+        self.compression, self._credentials = compression, credentials
         self._links: OrderedDict[str, Link] = OrderedDict()
 
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Link]:
-        link = self._links.pop(address, None) or Link(address)
+        link = self._links.pop(address, None) or Link(address, self._credentials)
         self._links[address] = link
         link.users += 1
         try:

@@ -1,0 +1,167 @@
+"""Who may call a server, and the checks that keep it from starting unprotected."""
+
+import hashlib
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvrelay._credentials import TOKEN_HEADER, CredentialOptions, Credentials, File, Headers
+from kvrelay.errors import (
+    AuthenticationError,
+    ConfigurationError,
+    KvrelayError,
+    PermissionDeniedError,
+    to_rpc_status,
+)
+from kvrelay_common.network import is_loopback
+
+log = logging.getLogger(__name__)
+
+OPTIONS = (*CredentialOptions.__annotations__, "front_cert", "front_key", "mutual_tls", "insecure")
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def _offered(headers: Headers) -> list[bytes]:
+    secrets = []
+    for name, value in headers:
+        if name in ("x-api-key", TOKEN_HEADER):
+            secrets.append(value)
+        elif name == "authorization" and value[:7].lower() == "bearer ":
+            secrets.append(value[7:])
+    return [_digest(secret.strip()) for secret in secrets]
+
+
+def _matches(offered: list[bytes], known: list[bytes]) -> bool:
+    """Compares digests, and all of them, so that the time shows neither a secret's length nor its place."""
+    return sum(hmac.compare_digest(one, other) for one in offered for other in known) > 0
+
+
+def _check_dates(identity: Credentials) -> None:
+    from cryptography import x509  # only a server with TLS pays for the import
+
+    assert identity.cert_pem is not None
+    certificate = x509.load_pem_x509_certificates(identity.cert_pem)[0]
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if not start <= datetime.now(UTC) <= end:
+        raise ConfigurationError(f"{identity.cert} is valid only from {start:%F %R} to {end:%F %R} UTC")
+
+
+def _serving(identity: Credentials, *, mutual: bool) -> grpc.ServerCredentials | None:
+    if identity.key_pem is None or identity.cert_pem is None:
+        return None
+    return grpc.ssl_server_credentials(
+        [(identity.key_pem, identity.cert_pem)], identity.ca_pem if mutual else None, require_client_auth=mutual
+    )
+
+
+class Security:
+    """A server's settings. Raises ConfigurationError."""
+
+    def __init__(
+        self,
+        *,
+        front_cert: File = None,
+        front_key: File = None,
+        mutual_tls: bool = True,
+        insecure: bool = False,
+        **options: Unpack[CredentialOptions],
+    ) -> None:
+        # What this node shows to other nodes. Clients' keys are not for them to see.
+        self.node = Credentials(**options)
+        self.keys, self.node.keys = self.node.keys, []
+        if self.node.token in self.keys:
+            raise ConfigurationError("the cluster token is also an API key, which would make every client an operator")
+        self.front = Credentials(tls_cert=front_cert, tls_key=front_key) if front_cert or front_key else self.node
+        for identity in {self.node, self.front}:
+            if identity.cert:
+                _check_dates(identity)
+        self.mutual = bool(self.node.cert and self.node.ca) and mutual_tls
+        self._insecure = insecure
+        self._operators = [_digest(self.node.token)] if self.node.token else []
+        self._clients = [*map(_digest, self.keys), *self._operators]
+
+    @classmethod
+    def take(cls, values: dict[str, Any]) -> Self:
+        """Removes its own flags from a command's."""
+        return cls(**{name: values.pop(name) for name in OPTIONS if name in values})
+
+    def node_tls(self) -> grpc.ServerCredentials | None:
+        return _serving(self.node, mutual=self.mutual)
+
+    def front_tls(self) -> grpc.ServerCredentials | None:
+        return _serving(self.front, mutual=False)
+
+    def check_worker(self, address: str) -> None:
+        if self.node.tls and not self.node.cert:
+            raise ConfigurationError(
+                "with TLS a worker needs a certificate: give --tls-dir, or --tls-cert and --tls-key"
+            )
+        wanted = "--cluster-token-file, or mutual TLS (--tls-dir, from `kvrelay certs`)"
+        self._check(address, wanted, guarded=bool(self.node.token) or self.mutual, certificate=self.node.cert)
+
+    def check_front(self, address: str) -> None:
+        self._check(address, "--api-key or --api-key-file", guarded=bool(self.keys), certificate=self.front.cert)
+
+    def _check(self, address: str, wanted: str, *, guarded: bool, certificate: File) -> None:
+        if is_loopback(address):
+            return
+        if not guarded and not self._insecure:
+            raise ConfigurationError(
+                f"anyone who reaches {address} could use it: give {wanted}, or --insecure on a network that you trust"
+            )
+        if not guarded:
+            log.warning("%s is open to anyone who reaches it", address)
+        elif not certificate:
+            log.warning("%s has no TLS: credentials and prompts cross the network in the clear", address)
+
+    def admit_client(self, headers: Headers) -> None:
+        if self.keys and not _matches(offered := _offered(headers), self._clients):
+            raise AuthenticationError(
+                "the API key is wrong" if offered else "an API key is needed, as `authorization: Bearer KEY`"
+            )
+
+    def admit_operator(self, headers: Headers) -> None:
+        """On a coordinator's front, which asks for no certificate."""
+        if _matches(_offered(headers), self._operators) or not (self._clients or self.mutual):
+            return
+        self.admit_client(headers)
+        if self.node.token:
+            wanted = "the cluster token, which is missing or wrong"
+        elif self.mutual:
+            wanted = "a node's certificate at the coordinator's --operator-grpc address"
+        else:
+            wanted = "a cluster token, and the coordinator was started without one"
+        raise PermissionDeniedError(f"this is an operator's call: it needs {wanted}")
+
+    def admit_node(self, headers: Headers) -> None:
+        """On a worker, where TLS has already checked the certificate, if one is asked for."""
+        if self._operators and not _matches(_offered(headers), self._operators):
+            raise AuthenticationError("the cluster token is missing or wrong")
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Refuses a gRPC call, before any of its messages is read, if `admit(method, headers)` raises. Health is open."""
+
+    def __init__(self, admit: Callable[[str, Headers], None]) -> None:
+        self._admit = admit
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        try:
+            if not handler_call_details.method.startswith(_HEALTH):
+                self._admit(handler_call_details.method, handler_call_details.invocation_metadata or ())
+        except KvrelayError as error:
+            status = to_rpc_status(error)
+
+            async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+                await context.abort(*status)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)

@@ -1,0 +1,158 @@
+"""Keys, tokens and certificates: read and checked once, and put on every call. No message here quotes a secret."""
+
+import json
+import os
+import re
+import ssl
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import grpc
+
+from kvrelay.errors import ConfigurationError
+
+TOKEN_HEADER = "kvrelay-cluster-token"
+SECRET_OPTIONS = ("api_key", "api_key_file", "cluster_token", "cluster_token_file")
+# As in a Kubernetes TLS secret.
+CA_FILE, CERT_FILE, KEY_FILE = "ca.crt", "tls.crt", "tls.key"
+# gRPC drops a call whose metadata outgrows 8 KiB.
+_MAX_SECRET_CHARACTERS = 2048
+
+File = str | os.PathLike[str] | None
+Headers = Sequence[tuple[str, str]]
+
+
+class CredentialOptions(TypedDict, total=False):
+    """Named as the command line's flags are. Of several keys, a client sends the first."""
+
+    api_key: str | Sequence[str] | None
+    api_key_file: File
+    cluster_token: str | None
+    cluster_token_file: File
+    # TLS with the system's authorities. Each of the options below implies TLS.
+    tls: bool
+    tls_dir: File
+    tls_ca: File
+    tls_cert: File
+    tls_key: File
+    tls_name: str | None
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_secrets(what: str, given: str | Sequence[str] | None, file: File) -> list[str]:
+    """A file has one on each line. An empty one is refused, or a mistake would leave a server open."""
+    secrets = [secret.strip() for secret in ([given] if isinstance(given, str) else given or ())]
+    if file is not None:
+        data = _read(file)
+        lines = [line.strip() for line in data.decode(json.detect_encoding(data), "replace").splitlines()]
+        if not (lines := [line for line in lines if line and not line.startswith("#")]):
+            raise ConfigurationError(f"there is no {what} in {file}")
+        secrets += lines
+    if not all(secrets):
+        raise ConfigurationError(f"the {what} is empty")
+    return secrets
+
+
+def read_secret(what: str, given: str | None, file: File) -> str | None:
+    if len(secrets := set(read_secrets(what, given, file))) > 1:
+        raise ConfigurationError(f"give one {what}, not {len(secrets)}")
+    return secrets.pop() if secrets else None
+
+
+def _check_sendable(what: str, secret: str) -> None:
+    if not re.fullmatch(r"[!-~]+", secret) or len(secret) > _MAX_SECRET_CHARACTERS:
+        raise ConfigurationError(f"{what} must be 1 to {_MAX_SECRET_CHARACTERS} ASCII characters, without spaces")
+
+
+def ssl_context(ca: File, cert: File, key: File) -> ssl.SSLContext:
+    """For a client. It also names what is wrong with the files, where gRPC would only fail to connect."""
+
+    def no_passphrase() -> str:
+        raise ConfigurationError(f"{key} has a passphrase: give the key without one")
+
+    if (cert is None) != (key is None):
+        raise ConfigurationError(f"{cert or key} needs its {'key' if key is None else 'certificate'} too")
+    for path in filter(None, (ca, cert, key)):
+        _read(path)
+    try:
+        context = ssl.create_default_context(cafile=ca)
+    except ssl.SSLError:
+        raise ConfigurationError(f"{ca} holds no PEM certificate") from None
+    try:
+        if cert is not None:
+            context.load_cert_chain(cert, key, no_passphrase)
+    except ssl.SSLError:
+        raise ConfigurationError(f"{cert} and {key} are not a PEM certificate and its key") from None
+    return context
+
+
+class _WithHeaders:
+    """A channel that adds headers to every call. An interceptor would cost time for each message."""
+
+    def __init__(self, channel: Any, headers: Headers) -> None:
+        self._channel, self._headers = channel, headers
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._channel, name)
+        if name not in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            return member
+
+        def method(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+            start = member(*args, **kwargs)
+            return lambda *request, metadata=(), **rest: start(*request, metadata=(*self._headers, *metadata), **rest)
+
+        return method
+
+
+class Credentials:
+    """Raises ConfigurationError."""
+
+    def __init__(self, **options: Unpack[CredentialOptions]) -> None:
+        if unknown := options.keys() - CredentialOptions.__annotations__.keys():
+            raise TypeError(f"unknown option: {', '.join(sorted(unknown))}")
+        lists = read_secrets("API key", options.get("api_key"), options.get("api_key_file"))
+        self.keys = [key.strip() for keys in lists for key in keys.split(",")]
+        self.token = read_secret("cluster token", options.get("cluster_token"), options.get("cluster_token_file"))
+        for key in self.keys:
+            _check_sendable("an API key", key)
+        if self.token:
+            _check_sendable("the cluster token", self.token)
+
+        self.ca, self.cert, self.key = options.get("tls_ca"), options.get("tls_cert"), options.get("tls_key")
+        if (folder := options.get("tls_dir")) is not None:
+            self.ca = self.ca or Path(folder, CA_FILE)
+            if not self.cert and any(os.path.lexists(Path(folder, name)) for name in (CERT_FILE, KEY_FILE)):
+                self.cert, self.key = Path(folder, CERT_FILE), self.key or Path(folder, KEY_FILE)
+        self.name = options.get("tls_name")
+        self.tls = bool(options.get("tls") or self.ca or self.cert or self.key or self.name)
+        self.context = ssl_context(self.ca, self.cert, self.key) if self.tls else None
+        self.ca_pem, self.cert_pem, self.key_pem = (_read(f) if f else None for f in (self.ca, self.cert, self.key))
+
+    @property
+    def headers(self) -> Headers:
+        key = [("authorization", f"Bearer {key}") for key in self.keys[:1]]
+        return [*key, (TOKEN_HEADER, self.token)] if self.token else key
+
+    def environment(self) -> dict[str, str]:
+        """The secrets, for a child process. Every user of a host can read a command line."""
+        variables = {"KVRELAY_API_KEY": ",".join(self.keys), "KVRELAY_CLUSTER_TOKEN": self.token}
+        return {name: value for name, value in variables.items() if value}
+
+    def authorize(self, channel: Any) -> Any:
+        return _WithHeaders(channel, headers) if (headers := self.headers) else channel
+
+    def open(self, api: Any, target: str, options: Sequence[tuple[str, object]], name: str = "") -> Any:
+        """`api` is grpc or grpc.aio. The server's certificate must be for `name`, or else for the target's host."""
+        if not self.tls:
+            return self.authorize(api.insecure_channel(target, options))
+        if name := self.name or name:
+            options = [*options, ("grpc.ssl_target_name_override", name)]
+        tls = grpc.ssl_channel_credentials(self.ca_pem, self.key_pem, self.cert_pem)
+        return self.authorize(api.secure_channel(target, tls, options))

@@ -1,0 +1,39 @@
+"""Lists a worker in etcd, at the address by which others can reach it."""
+
+import asyncio
+import ipaddress
+import socket
+from contextlib import suppress
+
+from kvrelay_common.etcd import Registry
+from kvrelay_common.etcd_config import EtcdConfig
+from kvrelay_common.network import is_wildcard, join_address, split_address
+
+
+def _source_towards(host: str, port: int) -> str | None:
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as route:
+                route.connect(target)  # sends nothing
+                return str(route.getsockname()[0])
+    return None
+
+
+def _own_host(etcd: EtcdConfig) -> str:
+    """Of a host's many addresses, the one from which it reaches etcd is on the cluster's network."""
+    members = [split_address(url.partition("://")[2]) for url in etcd.urls]
+    hosts = [host for member in members if (host := _source_towards(*member))]
+    if not hosts:
+        raise OSError("there is no route to any member")
+    return next((host for host in hosts if not ipaddress.ip_address(host).is_loopback), socket.gethostname())
+
+
+async def register(etcd: EtcdConfig, instance: str, address: str) -> None:
+    """`address` is the advertised one, or else the one that the worker listens on. Runs until it is cancelled."""
+
+    async def find_address() -> str:
+        if not is_wildcard(address):
+            return address
+        return join_address(await asyncio.to_thread(_own_host, etcd), split_address(address)[1])
+
+    await Registry(etcd).register(instance, find_address)
