@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -215,6 +217,49 @@ def test_a_stream_resumes_through_another_coordinator(run, pair, module_rig, clo
     assert nobody["name"] == "UnavailableError" and closed_address in nobody["message"]
 
 
+def test_keys_and_certificates(node, rig, tiny, tmp_path):
+    command = [sys.executable, "-m", "kvrelay_cli", "certs", "127.0.0.1,node.test", "--out", tmp_path]
+    subprocess.run(command, check=True, capture_output=True)
+    folder = tmp_path / "127.0.0.1"
+    rig.worker(tiny(), "both", tls_dir=folder)
+    coordinator = rig.coordinator(tls_dir=folder, api_key_file=tmp_path / "api.key", operator_grpc="127.0.0.1:0")
+    coordinator.wait_ready()
+    outcomes = node.run(
+        """
+        const [ca, cert, key] = ["ca.crt", "tls.crt", "tls.key"].map((name) => readFileSync(`${input.folder}/${name}`));
+        const { apiKey, front, mutual } = input;
+        const attempt = (address, options) =>
+          new Client(address, { connectTimeoutMs: 0, ...options })
+            .generate({ prompt: "Hi", maxTokens: 2, ignoreEos: true })
+            .then((answer) => `${answer.tokens.length} tokens`, (error) => `${error.name}: ${error.message}`);
+        return {
+          key: await attempt(front, { apiKey, tls: { ca } }),
+          name: await attempt(front, { apiKey, tls: { ca, serverName: "node.test" } }),
+          certificate: await attempt(mutual, { tls: { ca, cert, key } }),
+          noKey: await attempt(front, { tls: { ca } }),
+          wrongKey: await attempt(front, { apiKey: "wrong", tls: { ca } }),
+          wrongName: await attempt(front, { apiKey, tls: { ca, serverName: "127.0.0.2" } }),
+          unknownAuthority: await attempt(front, { apiKey, tls: true }),
+          noTls: await attempt(front, { apiKey }),
+          noCertificate: await attempt(mutual, { apiKey, tls: { ca } }),
+        };
+        """,
+        folder=str(folder),
+        apiKey=(tmp_path / "api.key").read_text(),
+        front=coordinator.address,
+        mutual=coordinator.options["operator_grpc"],
+    )
+    expected = dict.fromkeys(["key", "name", "certificate"], "2 tokens") | {
+        "noKey": "AuthenticationError",
+        "wrongKey": "AuthenticationError",
+        "wrongName": "UnavailableError.*does not match certificate",
+        "unknownAuthority": "UnavailableError.*(verify|self-signed)",
+        "noTls": "UnavailableError.*need TLS",
+        "noCertificate": "UnavailableError.*certificate",
+    }
+    assert {name: text for name, text in outcomes.items() if not re.match(expected[name], text)} == {}
+
+
 @pytest.mark.optin
 def test_a_frozen_coordinator_is_given_up(run, pair, module_rig):
     """Once in mid-stream, which takes a lost ping, and once as a host that accepts a connection and says nothing."""
@@ -283,7 +328,7 @@ def test_images_keys_and_large_numbers_reach_the_server(node, scripted):
 
 def test_the_errors_are_those_of_the_python_sdk(node, scripted):
     kinds = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.KvrelayError)]
-    kinds.remove(errors.ClusterStartError)  # LocalCluster's, and no server's
+    kinds = [kind for kind in kinds if kind.code not in ("cluster_start", "configuration")]  # no server sends these
     parents, failures = node.run(
         """
         const client = new Client(input.address), failures = {};

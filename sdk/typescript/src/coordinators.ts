@@ -1,12 +1,12 @@
-// A client's connections, their credentials, and one gRPC call on one of them.
-
-import { createSecureContext } from "node:tls";
+// A client's connections, and one gRPC call on one of them.
 
 import { fromBinary, toBinary, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
 import * as grpc from "@grpc/grpc-js";
 
+import { UnavailableError } from "./errors.js";
 import { duration, given } from "./fields.js";
-import type { ClientOptions, TlsOptions } from "./options.js";
+import type { ClientOptions } from "./options.js";
+import { transport } from "./transport.js";
 
 const CHANNEL_OPTIONS: grpc.ChannelOptions = {
   "grpc.max_receive_message_length": -1,
@@ -39,19 +39,6 @@ export class CallFailure extends Error {
   }
 }
 
-function credentials(tls: TlsOptions | undefined): grpc.ChannelCredentials {
-  if (!tls) return grpc.credentials.createInsecure();
-  given(tls, ["ca", "cert", "key", "serverName"]);
-  if (!tls.cert !== !tls.key) throw new TypeError("tls.cert and tls.key go together");
-  const [ca, cert, key] = (["ca", "cert", "key"] as const).map((name) => {
-    const pem = tls[name] == null ? undefined : Buffer.from(tls[name]);
-    if (pem && !pem.includes("-----BEGIN"))
-      throw new TypeError(`tls.${name} must be PEM: a file's content, not its path`);
-    return pem;
-  });
-  return grpc.credentials.createFromSecureContext(createSecureContext({ ca, cert, key }));
-}
-
 export class Coordinators {
   readonly addresses: string[];
   readonly connectMs: number;
@@ -59,6 +46,7 @@ export class Coordinators {
   /** The one that answered last. */
   preferred = 0;
   readonly #clients: grpc.Client[];
+  readonly #usesTls: boolean;
   readonly #metadata = new grpc.Metadata();
   readonly #running = new Set<AbortController>();
   #closed = false;
@@ -77,9 +65,19 @@ export class Coordinators {
     if (apiKey && /[^ -~]/.test(apiKey)) throw new TypeError("apiKey must be printable ASCII");
     if (apiKey) this.#metadata.set("authorization", `Bearer ${apiKey}`);
     const tls = options.tls === true ? {} : options.tls || undefined;
-    const named = tls?.serverName ? { "grpc.ssl_target_name_override": tls.serverName } : {};
-    const secrets = credentials(tls);
-    this.#clients = this.addresses.map((to) => new grpc.Client(`dns:${to}`, secrets, { ...CHANNEL_OPTIONS, ...named }));
+    this.#usesTls = tls !== undefined;
+    this.#clients = this.addresses.map((to) => {
+      const { credentials, channelOptions } = transport(tls, to);
+      return new grpc.Client(`dns:${to}`, credentials, { ...CHANNEL_OPTIONS, ...channelOptions });
+    });
+  }
+
+  unavailable(details: string): UnavailableError {
+    const cause = details.replace(/\.? Resolution note: $/, "");
+    // A server that wants TLS, or a certificate, just hangs up.
+    const hungUp = /Failed to connect \(|ECONNRESET/.test(cause);
+    const hint = hungUp ? ` (does it need ${this.#usesTls ? "a client certificate" : "TLS"}?)` : "";
+    return new UnavailableError(`no coordinator answers at ${this.addresses.join(", ")}: ${cause}${hint}`);
   }
 
   /** Aborts `call` when the client closes, until the function returned is called. */

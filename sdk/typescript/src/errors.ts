@@ -43,6 +43,16 @@ export class IncompatibleStateError extends InvalidRequestError {
   static override readonly code = "incompatible_state";
 }
 
+/** The API key is missing or wrong. */
+export class AuthenticationError extends KvrelayError {
+  static override readonly code = "invalid_api_key";
+}
+
+/** An operator's call was made without the cluster's credential. */
+export class PermissionDeniedError extends KvrelayError {
+  static override readonly code = "permission_denied";
+}
+
 /** No worker serves the model named. */
 export class ModelNotFoundError extends KvrelayError {
   static override readonly code = "model_not_found";
@@ -80,6 +90,8 @@ export class CancelledError extends KvrelayError {
 
 const BY_STATUS = new Map<status, typeof KvrelayError>([
   [status.INVALID_ARGUMENT, InvalidRequestError],
+  [status.UNAUTHENTICATED, AuthenticationError],
+  [status.PERMISSION_DENIED, PermissionDeniedError],
   [status.NOT_FOUND, ModelNotFoundError],
   [status.RESOURCE_EXHAUSTED, OverloadedError],
   [status.UNAVAILABLE, UnavailableError],

@@ -17,6 +17,7 @@ export type {
 export { Client } from "./client.js";
 export {
   AttemptsExhaustedError,
+  AuthenticationError,
   CancelledError,
   ContextLengthError,
   DeadlineExceededError,
@@ -25,6 +26,7 @@ export {
   KvrelayError,
   ModelNotFoundError,
   OverloadedError,
+  PermissionDeniedError,
   RequestTooLargeError,
   TransferInterruptedError,
   UnavailableError,

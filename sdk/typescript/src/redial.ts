@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { DescMessage, MessageShape } from "@bufbuild/protobuf";
 
 import { CallFailure, type Coordinators, type Method } from "./coordinators.js";
-import { CancelledError, DeadlineExceededError, fromStatus, isTransportFailure, UnavailableError } from "./errors.js";
+import { CancelledError, DeadlineExceededError, fromStatus, isTransportFailure } from "./errors.js";
 import { duration } from "./fields.js";
 import type { CallOptions } from "./options.js";
 
@@ -89,7 +89,7 @@ export class Redial {
     if (this.#leftMs === 0) throw new DeadlineExceededError("the deadline passed while no coordinator answered");
     if (this.#failures % addresses.length) return 0;
     if (performance.now() - this.#failingSinceMs >= this.#patienceMs) {
-      throw new UnavailableError(`no coordinator answers at ${addresses.join(", ")}: ${status.details}`);
+      throw this.#coordinators.unavailable(status.details);
     }
     return 50 + Math.random() * 100;
   }
