@@ -10,6 +10,10 @@ from urllib.parse import unquote
 # A grammar allows, and a parser looks past, at most this much white space between the parts of a call.
 MAX_GAP = 16
 PARAMETER_END = "\n</parameter>"
+GEMMA_QUOTE = '<|"|>'
+MISTRAL_ID, MISTRAL_ARGUMENTS = "[CALL_ID]", "[ARGS]"
+# Mistral's templates insist on an id of nine letters and digits.
+SAMPLE_ID = "a1b2c3d4e"
 # Templates print Python's spelling of these, so models learn it.
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
@@ -31,25 +35,46 @@ class ToolForm:
     name: str
     opener: str
     closer: str
-    # The call probe(key="value"). A template has this form if it renders that call so, white space aside.
-    sample: str
+    # The call probe(key="value"). A template has this form if it renders that call as one of these, white space aside.
+    samples: tuple[str, ...]
     # The call is the whole answer, and its opener is optional.
     bare: bool = False
+    # All calls stand in one JSON array, after one opener.
+    listed: bool = False
+    # Markers inside a call, which may be control tokens.
+    inner: tuple[str, ...] = ()
 
 
 HERMES = ToolForm(
-    "hermes", "<tool_call>", "</tool_call>", '<tool_call>{"name":"probe","arguments":{"key":"value"}}</tool_call>'
+    "hermes", "<tool_call>", "</tool_call>", ('<tool_call>{"name":"probe","arguments":{"key":"value"}}</tool_call>',)
 )
 QWEN_XML = ToolForm(
     "qwen_xml",
     "<tool_call>",
     "</tool_call>",
-    "<tool_call><function=probe><parameter=key>value</parameter></function></tool_call>",
+    ("<tool_call><function=probe><parameter=key>value</parameter></function></tool_call>",),
 )
 LLAMA3 = ToolForm(
-    "llama3", "<|python_tag|>", "", '<|end_header_id|>{"name":"probe","parameters":{"key":"value"}}', bare=True
+    "llama3", "<|python_tag|>", "", ('<|end_header_id|>{"name":"probe","parameters":{"key":"value"}}',), bare=True
 )
-FORMS = {form.name: form for form in (HERMES, QWEN_XML, LLAMA3)}
+GEMMA4 = ToolForm(
+    "gemma4",
+    "<|tool_call>",
+    "<tool_call|>",
+    ('<|tool_call>call:probe{key:<|"|>value<|"|>}<tool_call|>',),
+    inner=(GEMMA_QUOTE,),
+)
+MISTRAL = ToolForm(
+    "mistral",
+    "[TOOL_CALLS]",
+    "",
+    ('[TOOL_CALLS]probe[ARGS]{"key":"value"}', f'[TOOL_CALLS]probe[CALL_ID]{SAMPLE_ID}[ARGS]{{"key":"value"}}'),
+    inner=(MISTRAL_ID, MISTRAL_ARGUMENTS),
+)
+MISTRAL_JSON = ToolForm(
+    "mistral_json", "[TOOL_CALLS]", "]", ('[TOOL_CALLS][{"name":"probe","arguments":{"key":"value"}',), listed=True
+)
+FORMS = {form.name: form for form in (HERMES, QWEN_XML, LLAMA3, GEMMA4, MISTRAL, MISTRAL_JSON)}
 
 
 def json_type(value: object) -> str:

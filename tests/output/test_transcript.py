@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.worker_pb2 import OutputFormat, Token
+from kvrelay_common.tool_forms import FORMS
 from kvrelay_coordinator.output import Transcript
 
 TYPES = {
@@ -24,6 +25,9 @@ THINK = {"reasoning_start": "<think>", "reasoning_end": "</think>"}
 ARGUMENTS = '{"s": "é } \\" </tool_call> \\\\", "o": {"a": [{}]}}'
 HERMES = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
 LLAMA3 = f'{{"name": "f", "parameters": {ARGUMENTS}}}'
+GEMMA4 = '<|tool_call>call:f{n:12,o:{a:[{},None]},s:<|"|>é } "<|"|>}<tool_call|>'
+MISTRAL = f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}"
+LISTED = f'{{"name": "f", "arguments": {ARGUMENTS}, "id": "a1b2c3d4e"}}'
 repeatable = settings(derandomize=True, deadline=None, max_examples=150)
 
 
@@ -101,6 +105,7 @@ def test_the_stop_string_that_completes_first_ends_the_text(text, stop, source):
     deltas, stopped, _ = stream(cut(text.encode(), source.draw), stop)
     assert "".join(delta.text for delta in deltas) == (text[: min(matches)[1]] if matches else text)
     assert stopped == bool(matches)
+    assert deltas[-1].stop_sequence == (text[min(matches)[1] : min(matches)[0]] if matches else "")
 
 
 def test_stop_strings_apply_to_text_alone():
@@ -123,6 +128,15 @@ def test_reasoning(text, is_open, expected):
     assert parse(text, reasoning_open=is_open, **THINK)[:2] == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "is_open", "count"),
+    [("<think>|a|b|</think>|c", False, 4), ("a|</think>|\n|c", True, 2), ("a|b", False, 0)],
+)
+def test_reasoning_tokens_are_counted(text, is_open, count):
+    deltas, _, _ = stream(text.encode().split(b"|"), reasoning_open=is_open, **THINK)
+    assert sum(delta.reasoning_tokens for delta in deltas) == count
+
+
 def test_a_call_inside_reasoning_is_reasoning():
     assert parse(f"<think>{HERMES}</think>", tool_form="hermes", **THINK) == ("", HERMES, [], False)
 
@@ -133,6 +147,9 @@ def test_a_call_inside_reasoning_is_reasoning():
         ("hermes", f"Let me look.\n\n{HERMES}\n{HERMES}\n", "Let me look.", 2),
         ("hermes", f"<tool_call>{HERMES}", "<tool_call>", 1),
         ("llama3", LLAMA3, "", 1),
+        ("mistral", f"Let me look.{MISTRAL}{MISTRAL}", "Let me look.", 2),
+        ("mistral_json", f"[TOOL_CALLS] [{LISTED}, {LISTED}]", "", 2),
+        ("mistral_json", f"[TOOL_CALLS][{LISTED}, {LISTED[:9]}", "", 1),
         ("llama3", f"<|python_tag|>{LLAMA3}", "", 1),
     ],
 )
@@ -160,6 +177,9 @@ def test_xml_values_take_their_schemas_types():
         ("qwen_xml", xml(s="a").replace("=f", "=g")),
         ("llama3", '{"name": "f", "age": 3}'),
         ("llama3", f"For example: {LLAMA3}"),
+        ("gemma4", GEMMA4.replace(":f", ":g")),
+        ("mistral", "[TOOL_CALLS] is a marker, as [ARGS] is"),
+        ("mistral_json", "[TOOL_CALLS][]"),
         ("", HERMES),
     ],
 )
@@ -173,6 +193,8 @@ def test_what_only_looks_like_a_call_stays_text(form, text):
         ("hermes", HERMES[: HERMES.index("é")], '{"s": "', False),
         ("hermes", HERMES[:-4], ARGUMENTS, True),
         ("qwen_xml", xml(s="abc").partition("bc")[0], '{"s": "a', False),
+        ("gemma4", GEMMA4[: GEMMA4.index("é")], '{"n": 12, "o": {"a": [{}, null]}, "s": "', False),
+        ("gemma4", GEMMA4[: GEMMA4.index("one")], '{"n": 12, "o": {"a": [{}, ', False),
         ("qwen_xml", xml(n="123").partition("3")[0], '{"n": 12', False),
     ],
 )
@@ -196,9 +218,10 @@ def test_call_ids_follow_the_seed_and_the_index():
 
 
 FRAGMENTS = [HERMES, LLAMA3, xml(s="a", n="1"), "<think>", "</think>", "<|python_tag|>", " " * 17, "\n", "é", "END"]
+FRAGMENTS += [GEMMA4, MISTRAL, f"[TOOL_CALLS][{LISTED}, "]
 
 
-@pytest.mark.parametrize("form", ["", "hermes", "qwen_xml", "llama3"])
+@pytest.mark.parametrize("form", ["", *FORMS])
 @repeatable
 @given(st.lists(st.tuples(st.sampled_from(FRAGMENTS), st.none() | st.integers(1, 70)), max_size=6), st.data())
 def test_nothing_depends_on_where_pieces_are_cut(form, fragments, source):

@@ -11,7 +11,11 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.engine.weights import Weights
 
-MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>")
+MARKERS = (
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"),
+)
 
 
 @pytest.fixture(scope="session")
@@ -22,9 +26,27 @@ def vocabulary(tiny):
 
 
 @pytest.fixture(scope="session")
-def vocabulary_with(tmp_path_factory):
+def vocabulary_in():
+    """vocabulary_in(path) is the vocabulary of a GGUF file that may have no tensors."""
+    models = []
+
+    @functools.cache
+    def load(path):
+        library.start()
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        models.append(llama_cpp.llama_model_load_from_file(bytes(path), params))
+        return Vocabulary(models[-1])
+
+    yield load
+    for model in models:
+        llama_cpp.llama_model_free(model)
+
+
+@pytest.fixture(scope="session")
+def vocabulary_with(tmp_path_factory, vocabulary_in):
     """vocabulary_with("control") has the tiny models' tokens, MARKERS of that kind, and `words` as ordinary tokens."""
-    kinds, models = gguf.TokenType, []
+    kinds = gguf.TokenType
 
     @functools.cache
     def load(kind, words=(), name="test", space_prefix=False):
@@ -44,12 +66,11 @@ def vocabulary_with(tmp_path_factory):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.close()
-        library.start()
-        params = llama_cpp.llama_model_default_params()
-        params.vocab_only = True
-        models.append(llama_cpp.llama_model_load_from_file(bytes(path), params))
-        return Vocabulary(models[-1])
+        return vocabulary_in(path)
 
-    yield load
-    for model in models:
-        llama_cpp.llama_model_free(model)
+    return load
+
+
+@pytest.fixture(params=["text", "user", "control"])
+def marked(request, vocabulary_with):
+    return vocabulary_with(request.param)

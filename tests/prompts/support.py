@@ -13,9 +13,14 @@ _CALLS = {
     "qwen_xml": "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments | items %}<parameter={{ k }}>\n"
     "{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
     "llama3": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+    "gemma4": "<|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | dictsort %}"
+    "{{ ',' if not loop.first }}{{ k }}:{{ '<|\"|>' ~ v ~ '<|\"|>' if v is string else v | tojson }}"
+    "{% endfor %}}<tool_call|>",
+    "mistral": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+    "mistral_json": "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ f | tojson }}{{ ']' if loop.last }}",
     "unknown": "CALL {{ f.name }} WITH {{ f.arguments }}",
 }
-FORMS = ("hermes", "qwen_xml", "llama3")
+FORMS = ("hermes", "qwen_xml", "llama3", "gemma4", "mistral", "mistral_json")
 
 
 def template(form, *, reasons=False):
@@ -23,10 +28,12 @@ def template(form, *, reasons=False):
     header = "<|end_header_id|>" if form == "llama3" else "{{ '\\n' }}"
     thought = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
     think = "{% if think == 'open' %}<think>\n{% elif think == 'off' %}<think></think>\n{% endif %}"
+    before_call = "" if form == "mistral_json" else "{{ '\\n' if m.content or not loop.first }}"
     return (
         "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
         "{% for m in messages %}<|im_start|>{{ m.role }}" + header + thought * reasons + "{{ m.content }}"
-        "{% for call in m.tool_calls %}{% set f = call.function %}{{ '\\n' if m.content or not loop.first }}"
+        "{% for call in m.tool_calls %}{% set f = call.function %}"
+        + before_call
         + _CALLS[form]
         + "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant"
         + header
@@ -73,13 +80,13 @@ def walk(prompter, vocabulary, prepared, seed, *, start=""):
         lean[token] = 2 * (vocabulary.piece(token) in (b'"', b"}", b"]", b",", b"\\", b"\n", b"<", b"{"))
     tokens = vocabulary.tokenize(start, parse_special=True)
     matcher = prompter.grammars.matcher(prepared.grammar, tokens)
-    wanted = []
+    wanted, is_gemma = [], prepared.output.tool_form == "gemma4"
     while not tokens or tokens[-1] not in vocabulary.ends:
         assert len(tokens) < 5000, vocabulary.detokenize(tokens)
         logits = random.gumbel(size=vocabulary.size).astype(np.float32) + lean
         # Chance alone would never spell the tag that ends a bare string.
         if not wanted and random.random() < 0.05:
-            wanted = vocabulary.tokenize("\n</parameter>", parse_special=False)
+            wanted = vocabulary.tokenize('<|"|>' if is_gemma else "\n</parameter>", parse_special=True)
         if wanted:
             logits[wanted.pop(0)] += 100
         matcher.mask(logits)

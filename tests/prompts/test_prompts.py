@@ -84,7 +84,7 @@ def test_templates_have_what_hugging_face_gives_them(vocabulary):
 
 def test_developer_is_system_unless_the_template_knows_it(vocabulary):
     messages = [{"role": "developer", "content": "x"}, user("y")]
-    assert rendered(vocabulary, "{{ messages[0].role }}", messages) == "system"
+    assert rendered(vocabulary, "{{ messages[0].role }} {{ messages[0].content }}", messages) == "system x"
     knowing = "{% if messages[0].role == 'developer' %}dev {{ messages[0].content }}{% endif %}"
     assert rendered(vocabulary, knowing, messages) == "dev x"
 

@@ -38,12 +38,15 @@ CALL = {
     "hermes": '<tool_call>\n{"name": "find", "arguments": {"query": "a"}}\n</tool_call>',
     "qwen_xml": "<tool_call>\n<function=find>\n<parameter=query>\na\n</parameter>\n</function>\n</tool_call>",
     "llama3": '{"name": "find", "parameters": {"query": "a"}}',
+    "gemma4": '<|tool_call>call:find{query:<|"|>a<|"|>}<tool_call|>',
+    "mistral": '[TOOL_CALLS]find[ARGS]{"query": "a"}',
+    "mistral_json": '[TOOL_CALLS][{"name": "find", "arguments": {"query": "a"}}]',
 }
 
 
-@pytest.fixture(params=["text", "user", "control"])
-def marked(request, vocabulary_with):
-    return vocabulary_with(request.param)
+def twice(form):
+    call = CALL[form]
+    return f"{call[:-1]}, {call.removeprefix('[TOOL_CALLS][')}" if form == "mistral_json" else f"{call}\n{call}"
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -71,7 +74,7 @@ def test_what_each_tool_choice_allows(marked, form, reasons):
         "text": 'Use {braces} and <tool> "freely"',
         "json": '{"answer": 1}',
         "call": call,
-        "two": f"{call}\n{call}",
+        "two": twice(form),
         "undeclared": call.replace("find", "lose"),
         "malformed": call.replace("query", "other"),
         "cut": call[:-2],
@@ -100,6 +103,53 @@ def test_what_each_tool_choice_allows(marked, form, reasons):
     assert (none.grammar, none.output.tool_form) == ("", "")
 
 
+def test_gemma_values_nest_and_recur(marked):
+    node = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/node"}}}}
+    properties = {
+        "tree": {"$ref": "#/$defs/node"},
+        "Env": {"type": "object", "additionalProperties": {"type": "string"}},
+        "any": {},
+        "xml:lang": {"const": {"b": [1, "x"], "a": None}},
+        "pair": {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2},
+    }
+    tools = [tool("f", {"properties": properties, "$defs": {"node": node}})]
+    prompter = Prompter(marked, template("gemma4"))
+    prepared = chat(prompter, tools=tools)
+
+    def said(members):
+        text = f"<|tool_call>call:f{{{members}}}<tool_call|>".replace("'", '<|"|>')
+        if not accepts(prompter, marked, prepared, text):
+            return None
+        (call,) = read(marked, prepared, marked.tokenize(text, parse_special=True), tools).tool_calls
+        return json.loads(call.arguments)
+
+    assert said("") == {}
+    assert said("""any:[None,true,-1.5e3,{k:''}],Env:{A b:'"}\n,é\\'},tree:{kids:[{kids:[]},{}]}""") == {
+        "any": [None, True, -1500, {"k": ""}],
+        "Env": {"A b": '"}\n,é\\'},
+        "tree": {"kids": [{"kids": []}, {}]},
+    }
+    assert said("pair:[1,2],'xml:lang':{a:null,b:[1,'x']}") == {"pair": [1, 2], "xml:lang": {"a": None, "b": [1, "x"]}}
+    for wrong in ("pair:[1]", "pair:[1,2,3]", "Env:{a:1}", "tree:{kids:[1]}", "any:1,", ",any:1", "any:1,any:1", "x:1"):
+        assert said(wrong) is None, wrong
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("mistral", CALL["mistral"].replace("[ARGS]", "[CALL_ID]a1B2c3D4e[ARGS]") * 2),
+        ("mistral_json", twice("mistral_json").replace("}}", '}, "id": "a1B2c3D4e"}')),
+    ],
+)
+def test_mistral_calls_may_have_ids_and_get_unique_ones(marked, form, text):
+    prompter = Prompter(marked, template(form))
+    prepared = chat(prompter, tools=TOOLS)
+    assert accepts(prompter, marked, prepared, text)
+    answer = read(marked, prepared, marked.tokenize(text, parse_special=True), TOOLS)
+    assert (answer.text, [call.arguments for call in answer.tool_calls]) == ("", ['{"query": "a"}'] * 2)
+    assert len({call.id for call in answer.tool_calls}) == 2
+
+
 def test_a_llama3_answer_may_start_like_a_call(vocabulary):
     prompter = Prompter(vocabulary, template("llama3"))
     schema = {"type": "object", "properties": {"name": {}, "age": {}}, "additionalProperties": False}
@@ -125,7 +175,7 @@ def test_an_answer_sent_back_extends_the_prompt(vocabulary_with, form):
     text = {
         "described": f"Looking.\n{CALL['hermes']}\n{CALL['hermes']}",
         "llama3": f"<think>\nhm\n</think>\n\n{CALL['llama3']}",
-    }.get(form) or f"<think>\nhm\n</think>\n\nLooking.\n{CALL[form]}\n{CALL[form]}"
+    }.get(form) or "<think>\nhm\n</think>\n\nLooking." + "\n" * (form != "mistral_json") + twice(form)
     first, tokens = chat(prompter, tools=TOOLS), vocabulary.tokenize(text, parse_special=True)
     assert accepts(prompter, vocabulary, first, text)
     answer = read(vocabulary, first, tokens, TOOLS)
@@ -185,4 +235,4 @@ def test_keywords_that_cannot_be_enforced_do_not_cost_an_agent_its_tool(vocabula
     prompter = Prompter(vocabulary, template(form))
     prepared = chat(prompter, tools=tools, tool_choice=REQUIRED, tool_name="f")
     (call,) = read(vocabulary, prepared, walk(prompter, vocabulary, prepared, 0), tools).tool_calls
-    assert list(json.loads(call.arguments)) == list(properties)
+    assert list(json.loads(call.arguments)) == (sorted if form == "gemma4" else list)(properties)

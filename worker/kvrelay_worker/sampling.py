@@ -3,6 +3,7 @@
 import asyncio
 
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_worker.engine.budget import ReasoningBudget
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.sampler import Sampler
 from kvrelay_worker.engine.vocabulary import Vocabulary
@@ -10,4 +11,7 @@ from kvrelay_worker.engine.vocabulary import Vocabulary
 
 async def open_sampler(vocabulary: Vocabulary, grammars: Grammars, opening: wpb.DecodeOpen) -> Sampler:
     matcher = await asyncio.to_thread(grammars.matcher, opening.grammar, opening.accepted) if opening.grammar else None
-    return Sampler(vocabulary, opening.sampling, opening.choice, opening.work.prompt, opening.accepted, matcher)
+    budget = None
+    if opening.HasField("reasoning_limit"):
+        budget = await asyncio.to_thread(ReasoningBudget, vocabulary, opening.reasoning_limit, opening.accepted)
+    return Sampler(vocabulary, opening.sampling, opening.choice, opening.work.prompt, opening.accepted, matcher, budget)

@@ -23,34 +23,47 @@ def read_answer(
         return
     form = FORMS[output.tool_form]
     if form.bare:
-        yield from _call(cursor, writer, form, schemas)
+        yield from _calls(cursor, writer, form, schemas)
     while (yield from cursor.until(form.opener, writer.text)):
         # A bare form's opener is a control token and no part of the text.
-        if not (yield from _call(cursor, writer, form, schemas)) and not form.bare:
+        if not (yield from _calls(cursor, writer, form, schemas)) and not form.bare:
             writer.text(form.opener)
 
 
 def _reasoning(cursor: Cursor, writer: Writer, output: worker_pb2.OutputFormat) -> Reading[None]:
     # A model may open the block although the template already has.
     if (yield from _skip(cursor, output.reasoning_start)) or output.reasoning_open:
+        writer.is_reasoning = True
         yield from cursor.run(_LINE_BREAKS, lambda _: None)
         yield from cursor.until(output.reasoning_end, writer.reasoning)
+        writer.is_reasoning = False
         yield from cursor.run(_LINE_BREAKS, lambda _: None)
 
 
-def _call(cursor: Cursor, writer: Writer, form: ToolForm, schemas: Mapping[str, str]) -> Reading[bool]:
+def _calls(cursor: Cursor, writer: Writer, form: ToolForm, schemas: Mapping[str, str]) -> Reading[bool]:
+    """What one opener brings. False, with nothing read, if that is no call."""
+    if not (yield from _call(cursor, writer, form, schemas, "[" * form.listed)):
+        return False
+    while form.listed and (yield from _call(cursor, writer, form, schemas, ",")):
+        pass
+    if form.closer and not (yield from _skip(cursor, form.closer)) and cursor.ended:
+        yield from cursor.gap()
+        if form.listed and (yield from cursor.take(",")):
+            yield from cursor.until("", lambda _: None)
+        cursor.drop_start_of(form.closer)
+    return True
+
+
+def _call(cursor: Cursor, writer: Writer, form: ToolForm, schemas: Mapping[str, str], lead: str) -> Reading[bool]:
     reader = READERS[form.name]
     cursor.mark()
-    name = yield from reader.head(cursor)
+    name = (yield from reader.head(cursor)) if not lead or (yield from cursor.take_spaced(lead)) else None
     if name is None or name not in schemas:
         cursor.rewind()
         return False
     cursor.commit()
     writer.start_call(name)
     yield from reader.body(cursor, writer, schemas[name])
-    if form.closer and not (yield from _skip(cursor, form.closer)) and cursor.ended:
-        yield from cursor.gap()
-        cursor.drop_start_of(form.closer)
     return True
 
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from kvrelay_common import tool_forms
-from kvrelay_common.tool_forms import PARAMETER_END, PYTHON_LITERALS
+from kvrelay_common.tool_forms import GEMMA_QUOTE, MISTRAL_ARGUMENTS, MISTRAL_ID, PARAMETER_END, PYTHON_LITERALS
 from kvrelay_coordinator.output.cursor import Cursor, Reading
 from kvrelay_coordinator.output.writer import Writer
 
 _MAX_NAME = 1024
 _IN_STRING = re.compile(r'[^"\\]+')
 _OUTSIDE_STRING = re.compile(r'[^"{}]+')
+_GEMMA_SCALAR = re.compile(r"[^,}\]]+")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _json_head(cursor: Cursor) -> Reading[str | None]:
     return name if key in ("arguments", "parameters") and (yield from cursor.take_spaced(":", "{")) else None
 
 
-def _json_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]:
+def _json_arguments(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]:
     writer.arguments("{")
     depth, in_string = 1, False
     while depth:
@@ -57,7 +58,83 @@ def _json_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None
         else:
             depth += 1 if character == "{" else -1
     writer.end_call()
+
+
+def _json_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]:
+    yield from _json_arguments(cursor, writer, schema_json)
     yield from cursor.take_spaced("}")
+
+
+def _mistral_json_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]:
+    yield from _json_arguments(cursor, writer, schema_json)
+    # The model's own id is dropped, since nothing keeps it from writing the same one twice.
+    yield from cursor.until("}", lambda _: None)
+
+
+def _mistral_head(cursor: Cursor) -> Reading[str | None]:
+    name = yield from cursor.word("[", _MAX_NAME)
+    if (yield from cursor.take(MISTRAL_ID[1:])):
+        yield from cursor.word("[", _MAX_NAME)
+    return name if (yield from cursor.take_spaced(MISTRAL_ARGUMENTS[1:], "{")) else None
+
+
+def _gemma_head(cursor: Cursor) -> Reading[str | None]:
+    if not (yield from cursor.take_spaced("call:")):
+        return None
+    return (yield from cursor.word("{", _MAX_NAME))
+
+
+def _gemma_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]:
+    """JSON, but that keys are bare, and strings stand unescaped between two markers."""
+    writer.arguments("{")
+    closers = ["}"]
+    while closers:
+        yield from cursor.gap()
+        if not (character := (yield from cursor.peek())):
+            return
+        if character in ",}]":
+            yield from cursor.next()
+            writer.arguments(", " if character == "," else closers.pop())
+            continue
+        if closers[-1] == "}":
+            if (key := (yield from _gemma_key(cursor))) is None:
+                yield from cursor.until(tool_forms.GEMMA4.closer, lambda _: None)
+                return
+            writer.arguments(f"{_dumps(key)}: ")
+        yield from _gemma_value(cursor, writer, closers)
+    writer.end_call()
+
+
+def _gemma_key(cursor: Cursor) -> Reading[str | None]:
+    is_quoted = yield from cursor.take(GEMMA_QUOTE)
+    return (yield from cursor.word(GEMMA_QUOTE * is_quoted + ":", _MAX_NAME))
+
+
+def _gemma_value(cursor: Cursor, writer: Writer, closers: list[str]) -> Reading[None]:
+    """Of an object or an array, only the opening bracket."""
+    if (yield from cursor.take_spaced(GEMMA_QUOTE)):
+        yield from _bare_string(cursor, writer, GEMMA_QUOTE)
+    elif (yield from cursor.peek()) in ("{", "["):
+        bracket = yield from cursor.next()
+        writer.arguments(bracket)
+        closers.append("}" if bracket == "{" else "]")
+    else:
+        pieces: list[str] = []
+        yield from cursor.run(_GEMMA_SCALAR, pieces.append)
+        text = "".join(pieces).strip()
+        literal = PYTHON_LITERALS.get(text, text)
+        if not isinstance(_parsed(literal), str):
+            writer.arguments(literal)
+        elif (yield from cursor.peek()):
+            writer.arguments(_dumps(text))
+
+
+def _bare_string(cursor: Cursor, writer: Writer, end: str) -> Reading[bool]:
+    """Streams the text before `end` as a JSON string. False if it is cut off."""
+    writer.arguments('"')
+    complete = yield from cursor.until(end, lambda text: writer.arguments(_dumps(text)[1:-1]))
+    writer.arguments('"' * complete)
+    return complete
 
 
 def _xml_head(cursor: Cursor) -> Reading[str | None]:
@@ -89,10 +166,7 @@ def _xml_body(cursor: Cursor, writer: Writer, schema_json: str) -> Reading[None]
 def _xml_value(cursor: Cursor, writer: Writer, types: set[str]) -> Reading[bool]:
     """Writes a value as JSON. Only one that must be a string can stream: any other's type shows at its end."""
     if types == {"string"}:
-        writer.arguments('"')
-        complete = yield from cursor.until(PARAMETER_END, lambda text: writer.arguments(_dumps(text)[1:-1]))
-        writer.arguments('"' * complete)
-        return complete
+        return (yield from _bare_string(cursor, writer, PARAMETER_END))
     pieces: list[str] = []
     complete = yield from cursor.until(PARAMETER_END, pieces.append)
     text = "".join(pieces)
@@ -126,4 +200,7 @@ READERS: Mapping[str, CallReader] = {
     tool_forms.HERMES.name: CallReader(_json_head, _json_body),
     tool_forms.QWEN_XML.name: CallReader(_xml_head, _xml_body),
     tool_forms.LLAMA3.name: CallReader(_json_head, _json_body),
+    tool_forms.GEMMA4.name: CallReader(_gemma_head, _gemma_body),
+    tool_forms.MISTRAL.name: CallReader(_mistral_head, _json_arguments),
+    tool_forms.MISTRAL_JSON.name: CallReader(_json_head, _mistral_json_body),
 }

@@ -31,7 +31,11 @@ class Stops:
     def __init__(self, stop: Sequence[str]) -> None:
         self._stop = [string for string in stop if string]
         self._held = ""
-        self.stopped = False
+        self.found = ""
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.found)
 
     def feed(self, text: str) -> str:
         if self.stopped:
@@ -39,9 +43,8 @@ class Stops:
         if not self._stop:
             return text
         text = self._held + text
-        at, found = scan(text, self._stop)
-        self.stopped = bool(found)
-        self._held = "" if found else text[at:]
+        at, self.found = scan(text, self._stop)
+        self._held = "" if self.found else text[at:]
         return text[:at]
 
     def flush(self) -> str:

@@ -16,13 +16,16 @@ class Transcript:
         self, output: worker_pb2.OutputFormat, stop: Sequence[str], tools: Sequence[pb.Tool], call_id_seed: str
     ) -> None:
         form = FORMS[output.tool_form] if output.tool_form else None
-        markers = [output.reasoning_start, output.reasoning_end, *((form.opener, form.closer) if form else ())]
+        markers = [output.reasoning_start, output.reasoning_end]
+        if form:
+            markers += [form.opener, form.closer, *form.inner]
         self._markers = [marker.encode() for marker in markers if marker]
         self._is_plain = not self._markers and not any(stop)
         # The start of a character whose other bytes are yet to come.
         self._unfinished = b""
         self._cursor = Cursor()
         self._writer = Writer(stop, call_id_seed, reads_calls=form is not None)
+        self._writer.is_reasoning = output.reasoning_open
         schemas = {tool.name: tool.parameters_json for tool in tools}
         self._reading = read_answer(self._cursor, self._writer, output, schemas)
 
@@ -33,24 +36,31 @@ class Transcript:
 
     def feed(self, token: worker_pb2.Token, delta: pb.Delta) -> bool:
         """Appends what the token settles to the delta. True if a stop string has ended the answer."""
+        was_reasoning = self._writer.is_reasoning
+        self._take(token, delta)
+        if was_reasoning or self._writer.is_reasoning:
+            delta.reasoning_tokens += 1
+        return self._writer.stops.stopped
+
+    def _take(self, token: worker_pb2.Token, delta: pb.Delta) -> None:
         piece = token.piece
         # A marker may be a control token followed by a word.
         if (token.control or token.end) and not any(marker.startswith(piece) for marker in self._markers):
-            return self._writer.stops.stopped
+            return
         data = self._unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         if self._is_plain:
             delta.text += text
-            return False
-        self._read(text, delta)
-        return self._writer.stops.stopped
+        else:
+            self._read(text, delta)
 
     def finish(self, delta: pb.Delta) -> None:
         """Appends what was held back. Call it once, however the answer ended."""
         self._cursor.ended = True
         self._read(self._unfinished.decode(errors="replace"), delta)
         self._writer.flush()
+        delta.stop_sequence = self._writer.stops.found
 
     def _read(self, text: str, delta: pb.Delta) -> None:
         self._writer.delta = delta

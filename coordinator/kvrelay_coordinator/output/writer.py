@@ -29,6 +29,7 @@ class Writer:
     def __init__(self, stop: Sequence[str], call_id_seed: str, *, reads_calls: bool) -> None:
         self.stops = Stops(stop)
         self.complete_calls = 0
+        self.is_reasoning = False
         # Set before each piece is parsed.
         self.delta = pb.Delta()
         self._seed = call_id_seed

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypedDict
 
 from kvrelay.errors import InvalidRequestError
@@ -20,6 +21,11 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Json | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Json | None
+    # "none", "minimal", "low", "medium", "high", "xhigh" or "max".
+    reasoning_effort: str | None
+    # In tokens; -1 is no limit.
+    reasoning_budget: int | None
+    continue_final_message: bool | None
 
 
 class GenerateOptions(ChatOptions, total=False):
@@ -44,10 +50,13 @@ class GenerateOptions(ChatOptions, total=False):
     grammar: str | None
     regex: str | None
     cache_salt: str | None
+    window: int | None
+    keep: int | None
 
 
 _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 _CONSTRAINTS = ("json_schema", "grammar", "regex")
+_WINDOW = {"window": "size", "keep": "keep"}
 
 
 @contextmanager
@@ -84,17 +93,42 @@ def _objects(value: object, name: str) -> list[Json]:
     return [_object(item, f"each entry of {name}") for item in value or ()]
 
 
-def _content(content: object) -> str:
+def _image(image: object) -> bytes:
+    # Never a string: HTTP bodies come through here too, and must not name a file of the coordinator.
+    if isinstance(image, Path):
+        try:
+            return image.read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read {image}: {error.strerror}") from None
+    if not isinstance(image, bytes | bytearray | memoryview):
+        raise TypeError("image must be bytes or a pathlib.Path: a URL goes in a part of type image_url")
+    return bytes(image)
+
+
+def _part(part: Json) -> pb.ContentPart:
+    match kind := _text(part, "type", required=True):
+        case "text" | "refusal":
+            return pb.ContentPart(text=_text(part, kind, required=True))
+        case "image":
+            return pb.ContentPart(image=_image(part[kind]))
+        case "image_url":
+            url = part[kind]
+            return pb.ContentPart(
+                image_url=url if isinstance(url, str) else _text(_object(url, kind), "url", required=True)
+            )
+    raise ValueError(f"content of type {kind[:40]!r} is not supported")
+
+
+def _content(content: object) -> dict[str, Any]:
+    """As a ChatMessage's fields."""
     if isinstance(content, str):
-        return content
+        return {"content": content}
     if not isinstance(content, Sequence | None):
         raise TypeError("content must be a string or a list of parts")
-    texts = []
-    for part in _objects(content, "content"):
-        if (kind := _text(part, "type", required=True)) not in ("text", "refusal"):
-            raise ValueError(f"content of type {kind[:40]!r} is not supported")
-        texts.append(_text(part, kind, required=True))
-    return "\n".join(texts)
+    parts = [_part(part) for part in _objects(content, "content")]
+    if all(part.HasField("text") for part in parts):
+        return {"content": "\n".join(part.text for part in parts)}
+    return {"parts": parts}
 
 
 def _call(call: Json) -> pb.ToolCall:
@@ -116,7 +150,7 @@ def _message(message: Json) -> pb.ChatMessage:
         raise KeyError("content")
     return pb.ChatMessage(
         role=_text(message, "role", required=True),
-        content=_content(message.get("content")),
+        **_content(message.get("content")),
         reasoning_content=_text(message, "reasoning_content") or _text(message, "reasoning"),
         tool_calls=map(_call, _objects(message.get("tool_calls"), "tool_calls")),
         tool_call_id=_text(message, "tool_call_id"),
@@ -156,8 +190,10 @@ def chat(options: ChatOptions) -> pb.Chat:
             result.tool_choice = _TOOL_CHOICES[choice]
         else:
             raise ValueError(f"it must be one of {', '.join(_TOOL_CHOICES)}, or name a function")
-    with blaming("parallel_tool_calls"):
-        result.MergeFrom(pb.Chat(parallel_tool_calls=options.get("parallel_tool_calls")))
+    for name in ("parallel_tool_calls", "reasoning_effort", "reasoning_budget", "continue_final_message"):
+        with blaming(name):
+            if (value := options.get(name)) is not None:
+                setattr(result, name, value)
     with blaming("chat_template_kwargs"):
         result.template_kwargs_json = _json_text(options.get("chat_template_kwargs") or "")
     return result
@@ -199,6 +235,8 @@ def generate(prompt: Prompts | None, options: GenerateOptions) -> pb.GenerateReq
                 setattr(request.constraint, name, _json_text(value))
             elif name in pb.Sampling.DESCRIPTOR.fields_by_name:
                 request.sampling.MergeFrom(pb.Sampling(**{name: value}))
+            elif name in _WINDOW:
+                setattr(request.window, _WINDOW[name], value)
             elif name == "stop":
                 request.stop.extend([value] if isinstance(value, str) else value)
             elif name not in ChatOptions.__annotations__:

@@ -47,6 +47,8 @@ def delta(message: pb.Delta) -> types.Delta:
         ],
         FINISH_REASONS.get(message.finish_reason, "stop") if message.finish_reason else None,
         convert(types.Trace, message.trace) if message.finish_reason else None,
+        message.stop_sequence,
+        message.reasoning_tokens,
     )
 
 

@@ -105,6 +105,8 @@ class Delta:
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason | None
     trace: Trace | None
+    stop_sequence: str = ""
+    reasoning_tokens: int = 0
 
 
 @dataclass
@@ -126,13 +128,16 @@ class Choice:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     trace: Trace | None = None
+    stop_sequence: str = ""
+    reasoning_tokens: int = 0
 
     def add(self, delta: Delta) -> None:
         self.tokens += delta.tokens
         self.text += delta.text
         self.reasoning += delta.reasoning
         self.logprobs += delta.logprobs
-        self.finish_reason, self.trace = delta.finish_reason, delta.trace
+        self.reasoning_tokens += delta.reasoning_tokens
+        self.finish_reason, self.trace, self.stop_sequence = delta.finish_reason, delta.trace, delta.stop_sequence
         for part in delta.tool_calls:
             if part.index == len(self.tool_calls):
                 self.tool_calls.append(ToolCall(part.id, part.name))

@@ -13,6 +13,7 @@ import xxhash
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_worker.engine.budget import ReasoningBudget
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.vocabulary import Vocabulary
 
@@ -38,9 +39,10 @@ class Sampler:
         prompt: Sequence[int],
         accepted: Sequence[int],
         constraint: Constraint | None = None,
+        budget: ReasoningBudget | None = None,
     ) -> None:
-        """`constraint` has already accepted the tokens in `accepted`."""
-        self._settings, self._choice, self._constraint = settings, choice, constraint
+        """`constraint` and `budget` have already accepted the tokens in `accepted`."""
+        self._settings, self._choice, self._constraint, self._budget = settings, choice, constraint, budget
         self._index = len(accepted)
         self._counts = Counter(accepted)
         self._recent = deque([*prompt[-_REPEAT_WINDOW_TOKENS:], *accepted], maxlen=_REPEAT_WINDOW_TOKENS)
@@ -69,7 +71,9 @@ class Sampler:
 
     def sample(self, row: Logits) -> int:
         """Leaves `row` as it is."""
-        if self._adjusts:
+        if (narrowed := self._narrowed(row)) is not None:
+            row = narrowed
+        elif self._adjusts:
             row = self._adjusted(row)
             if row.max() == -np.inf:
                 raise InvalidRequestError("logit_bias and the constraint together allow no token")
@@ -79,7 +83,19 @@ class Sampler:
         self._recent.append(token)
         if self._constraint:
             self._constraint.accept(token)
+        if self._budget:
+            self._budget.accept(token)
         return token
+
+    def _narrowed(self, original: Logits) -> Logits | None:
+        """The row with only what a spent budget allows. That overrules biases and penalties, but not a grammar."""
+        if not self._budget or not (choices := list(self._budget.choices())):
+            return None
+        row = np.full_like(original, -np.inf)
+        row[choices] = original[choices]
+        if self._constraint:
+            self._constraint.mask(row)
+        return row if row.max() > -np.inf else None
 
     def _adjusted(self, original: Logits) -> Logits:
         row = original.copy()

@@ -35,6 +35,12 @@ class Vocabulary:
     def _optional(token: int) -> int | None:
         return token if token >= 0 else None
 
+    @functools.cached_property
+    def continuations(self) -> list[int]:
+        """The tokens that are one byte from inside a UTF-8 character."""
+        pieces = enumerate(map(self.piece, range(self.size)))
+        return [token for token, piece in pieces if len(piece) == 1 and 0x80 <= piece[0] < 0xC0]
+
     def check(self, tokens: Sequence[int], field: str) -> None:
         """llama.cpp aborts on an id outside the vocabulary."""
         if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self.size:

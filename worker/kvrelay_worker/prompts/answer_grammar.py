@@ -86,6 +86,10 @@ def _free_text(form: ToolForm, output: worker_pb2.OutputFormat) -> str:
 
 
 def _calls(lark: Lark, form: ToolForm, calling: Calling, text: str) -> str:
+    if form.listed:
+        entry = lark.rule(CALLS[form.name](lark, calling.tools))
+        more = f'(", " {entry})*' if calling.parallel else ""
+        return f'{lark.marker(form.opener, after=text or _BREAK)} "[" {entry} {more} {lark.marker(form.closer)}'
     call = lark.rule(f"{CALLS[form.name](lark, calling.tools)} {lark.marker(form.closer)}")
     if form.bare:
         # Beside free text, the start must be one lexeme. Beside a JSON answer, it must be cut as JSON is.

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from kvrelay_common import tool_forms
-from kvrelay_common.tool_forms import PARAMETER_END
+from kvrelay_common.tool_forms import MISTRAL_ARGUMENTS, MISTRAL_ID, PARAMETER_END
 from kvrelay_worker.prompts import schemas
 from kvrelay_worker.prompts.conversation import Tool
-from kvrelay_worker.prompts.lark import ANY, GAP, Lark, quoted, without
+from kvrelay_worker.prompts.gemma_grammar import GemmaValues
+from kvrelay_worker.prompts.lark import GAP, Lark, bare_string, quoted, without
 
 _LITERALS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_MISTRAL_ID = "/[a-zA-Z0-9]{9}/"
 
 
 def _tokens(text: str) -> str:
@@ -27,11 +27,11 @@ BARE_START = f'{GAP} "{{" {GAP} ({_TYPE} {GAP})? {_NAME}'
 BARE_START_AS_JSON = _tokens('{"name"')
 
 
-def _after_name_key(lark: Lark, tools: list[Tool], key: str) -> str:
+def _after_name_key(lark: Lark, tools: list[Tool], key: str, last: str = "") -> str:
     calls = (
         _tokens(f'"{tool.name}", "{key}": ') + " " + lark.json(schemas.for_arguments(tool.schema)) for tool in tools
     )
-    return " ".join((_tokens(": "), lark.rule(" | ".join(calls)), quoted("}")))
+    return " ".join((_tokens(": "), lark.rule(" | ".join(calls)), last, quoted("}")))
 
 
 def _hermes(lark: Lark, tools: list[Tool]) -> str:
@@ -66,7 +66,7 @@ def _xml_value(lark: Lark, schema: Any, root: dict[str, Any]) -> str:
     spelled, structured = [], []
     for shape in tool_forms.alternatives(schema, root):
         if shape["type"] == "string":
-            spelled.append(_bare_string(shape))
+            spelled.append(bare_string(shape, PARAMETER_END))
         elif shape["type"] in _LITERALS and "enum" not in shape:
             spelled.extend(map(quoted, _LITERALS[shape["type"]]))
         else:
@@ -79,24 +79,29 @@ def _xml_value(lark: Lark, schema: Any, root: dict[str, Any]) -> str:
     return lark.rule(" | ".join(options)) if options else ""
 
 
-def _bare_string(shape: dict[str, Any]) -> str:
-    if "enum" in shape:
-        return f"({' | '.join(map(quoted, shape['enum']))})"
-    conditions = [without(PARAMETER_END)]
-    shortest, longest = (shape[key] if isinstance(shape.get(key), int) else "" for key in ("minLength", "maxLength"))
-    if shortest or longest != "":
-        conditions.append(f"/(?s:.{{{shortest or 0},{longest}}})/")
-    if isinstance(pattern := shape.get("pattern"), str) and pattern:
-        # A schema's pattern may match anywhere, and a lexeme's must match whole.
-        body = re.sub(r"^\^|(?<!\\)\$$|(?<!\\)\$(?=\|)|(?<=\|)\^", "", pattern)
-        before = "" if re.search(r"^\^|\|\^", pattern) else ANY
-        after = "" if re.search(r"(?<!\\)\$($|\|)", pattern) else ANY
-        conditions.append(f"({before} /(?:{regex_to_lark(body, 'dw')})/ {after})")
-    return conditions[0] if len(conditions) == 1 else f"({' & '.join(conditions)})"
+def _gemma4(lark: Lark, tools: list[Tool]) -> str:
+    calls = (f"{quoted(f'call:{tool.name}')} {GemmaValues(lark, tool.schema).arguments()}" for tool in tools)
+    return lark.rule(" | ".join(calls))
+
+
+def _mistral(lark: Lark, tools: list[Tool]) -> str:
+    # Mistral Small 3.2 writes an id, and later models do not.
+    between = lark.rule(f"({lark.marker(MISTRAL_ID)} {_MISTRAL_ID})? {lark.marker(MISTRAL_ARGUMENTS)}")
+    calls = (f"{quoted(tool.name)} {between} {lark.json(schemas.for_arguments(tool.schema))}" for tool in tools)
+    return lark.rule(" | ".join(calls))
+
+
+def _mistral_json(lark: Lark, tools: list[Tool]) -> str:
+    id_key, quote = quoted(', "id": "'), quoted('"')
+    call = _after_name_key(lark, tools, "arguments", f"({id_key} {_MISTRAL_ID} {quote})?")
+    return f"{BARE_START_AS_JSON} {call}"
 
 
 CALLS: dict[str, Callable[[Lark, list[Tool]], str]] = {
     tool_forms.HERMES.name: _hermes,
     tool_forms.QWEN_XML.name: _qwen_xml,
     tool_forms.LLAMA3.name: _llama3,
+    tool_forms.GEMMA4.name: _gemma4,
+    tool_forms.MISTRAL.name: _mistral,
+    tool_forms.MISTRAL_JSON.name: _mistral_json,
 }

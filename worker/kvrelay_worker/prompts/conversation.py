@@ -58,9 +58,28 @@ def read_messages(chat: pb.Chat, *, knows_developer: bool) -> list[Message]:
             "name": given.name or (called.get(given.tool_call_id) if given.role == "tool" else None),
         }
         role = "system" if given.role == "developer" and not knows_developer else given.role
+        content = _content(given, field)
         # Templates test whether a key is there, so an empty one must not be.
-        messages.append({"role": role, "content": given.content} | {k: v for k, v in optional.items() if v})
+        messages.append({"role": role, "content": content} | {k: v for k, v in optional.items() if v})
     return messages
+
+
+def _content(given: pb.ChatMessage, field: str) -> str:
+    if given.parts and given.content:
+        raise InvalidRequestError(f"{field} has both content and parts", field=field)
+    if any(part.WhichOneof("kind") in ("image", "image_url") for part in given.parts):
+        raise InvalidRequestError(f"{field} has an image, and this model takes no images", field=field)
+    return given.content or "\n".join(part.text for part in given.parts)
+
+
+def take_answer_start(messages: list[Message]) -> str:
+    """Removes the last message, which the answer is to continue."""
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        field = "continue_final_message"
+        raise InvalidRequestError(
+            f"{field} needs a reply of the assistant, without tool calls, at the end", field=field
+        )
+    return str(messages.pop()["content"])
 
 
 def _call(call: pb.ToolCall, field: str) -> dict[str, Any]:
@@ -106,9 +125,8 @@ def read_calling(chat: pb.Chat, tools: list[Tool]) -> Calling | None:
     return Calling(tools, required, parallel=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"))
 
 
-def read_kwargs(chat: pb.Chat) -> dict[str, Any]:
-    field = "chat_template_kwargs"
-    kwargs = limits.json_object(chat.template_kwargs_json or "{}", field)
+def read_kwargs(text: str, field: str = "chat_template_kwargs") -> dict[str, Any]:
+    kwargs = limits.json_object(text or "{}", field)
     for name in _RESERVED:
         if name in kwargs:
             raise InvalidRequestError(f"{field} cannot set {name}", field=field)

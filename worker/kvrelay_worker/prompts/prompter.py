@@ -1,6 +1,5 @@
 """Answers Prepare: a prompt's tokens, the grammar of its answer, and how to read that answer."""
 
-import functools
 import itertools
 
 from kvrelay.errors import InvalidRequestError
@@ -10,8 +9,9 @@ from kvrelay_common.tool_forms import FORMS
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.prompts import conversation, described_tools, dialect, rendering
+from kvrelay_worker.prompts import conversation, described_tools, dialect, rendering, turns
 from kvrelay_worker.prompts.answer_grammar import AnswerGrammars
+from kvrelay_worker.prompts.defaults import Defaults
 from kvrelay_worker.prompts.markers import Markers
 from kvrelay_worker.prompts.template import Template, TemplateError
 
@@ -19,10 +19,10 @@ from kvrelay_worker.prompts.template import Template, TemplateError
 class Prompter:
     """Keeps nothing between requests, so any thread may use it."""
 
-    def __init__(self, vocabulary: Vocabulary, chat_template: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None, defaults: Defaults | None = None) -> None:
         """`chat_template` is the operator's template. Without one, the model's own is used."""
         self.grammars = Grammars(vocabulary)
-        self._vocabulary = vocabulary
+        self._vocabulary, self._defaults = vocabulary, defaults or Defaults()
         self._markers = Markers(vocabulary)
         self._answers = AnswerGrammars(self.grammars, self._markers)
         self._chat: tuple[Template, dialect.Dialect] | None = None
@@ -41,7 +41,7 @@ class Prompter:
                 self._why_no_chat = f"this model's chat template is broken ({error})"
 
     def prepare(self, request: worker_pb2.PrepareRequest) -> worker_pb2.PrepareResponse:
-        prompt, response = request.prompt, worker_pb2.PrepareResponse()
+        prompt, response = request.prompt, worker_pb2.PrepareResponse(sampling=self._defaults.sampling)
         calling = None
         match prompt.WhichOneof("kind"):
             case "text":
@@ -80,30 +80,54 @@ class Prompter:
                     field="tools",
                 )
             response.output.tool_form = traits.tool_form.name
+        answer_start = conversation.take_answer_start(messages) if chat.continue_final_message else ""
         last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-        if not traits.renders_tools:
-            describe = functools.partial(described_tools.describe, tools=tools, knows_system=traits.knows_system)
-            if last_user is not None:
-                last_user = len(describe(messages[: last_user + 1])) - 1
-            messages, tools = describe(messages), []
-        kwargs = conversation.read_kwargs(chat)
-        definitions = [tool.definition() for tool in tools] or traits.no_tools
+        if last_user is not None:
+            last_user = len(_arranged(messages[: last_user + 1], tools, traits)) - 1
+        messages = _arranged(messages, tools, traits)
+        kwargs, budget_tokens = self._defaults.settle(chat, traits.efforts)
+        definitions = [tool.definition() for tool in tools if traits.renders_tools] or traits.no_tools
         try:
             rendered = rendering.render(template, self._markers, messages, definitions, kwargs, last_user)
         except TemplateError as error:
             raise InvalidRequestError(f"the chat template failed: {error}", field="messages") from None
 
-        runs = self._markers.tokenize(rendered.parts)
+        parts = rendered.parts
+        if traits.reasoning:
+            _set_reasoning(response.output, *traits.reasoning, "".join(parts).rstrip())
+        if chat.continue_final_message:
+            parts = self._continued(parts, answer_start, response.output)
+        if response.output.reasoning_end and budget_tokens is not None:
+            response.reasoning_limit.CopyFrom(self._limit(response.output, budget_tokens))
+
+        runs = self._markers.tokenize(parts)
         # A stray line break before the template's BOS must not earn the prompt a second one.
-        if self._vocabulary.wants_bos and rendered.parts[0].isspace() and runs[1:2] == [[self._vocabulary.bos]]:
+        if self._vocabulary.wants_bos and parts[0].isspace() and runs[1:2] == [[self._vocabulary.bos]]:
             runs[0] = []
         tokens = list(itertools.chain.from_iterable(runs))
         response.tokens.extend(self._with_one_bos(tokens))
         if before := sum(map(len, runs[: rendered.last_turn_parts])):
             response.last_turn_tokens = max(0, before + len(response.tokens) - len(tokens))
-        if traits.reasoning:
-            _set_reasoning(response.output, *traits.reasoning, "".join(rendered.parts).rstrip())
         return calling
+
+    def _continued(self, parts: list[str], answer_start: str, output: worker_pb2.OutputFormat) -> list[str]:
+        """A prompt's parts, with the answer begun. Reasoning can only come before that."""
+        first, *rest = self._markers.split(f"\n{output.reasoning_end}\n\n" if output.reasoning_open else "")
+        output.CopyFrom(worker_pb2.OutputFormat(tool_form=output.tool_form))
+        continued = [*parts[:-1], parts[-1] + first, *rest]
+        continued[-1] += answer_start
+        return continued
+
+    def _limit(self, output: worker_pb2.OutputFormat, budget_tokens: int) -> worker_pb2.ReasoningLimit:
+        first, *rest = self._markers.split(f"\n{output.reasoning_end}")
+        last_words = self._defaults.budget_message if budget_tokens else ""
+        return worker_pb2.ReasoningLimit(
+            max_tokens=budget_tokens,
+            start=output.reasoning_start,
+            end=output.reasoning_end,
+            open=output.reasoning_open,
+            close=itertools.chain.from_iterable(self._markers.tokenize([last_words + first, *rest])),
+        )
 
     def _with_one_bos(self, tokens: list[int]) -> list[int]:
         bos = self._vocabulary.bos
@@ -113,6 +137,17 @@ class Prompter:
 
     def _spell(self, token: int | None) -> str:
         return "" if token is None else self._vocabulary.piece(token).decode(errors="replace")
+
+
+def _arranged(
+    messages: list[conversation.Message], tools: list[conversation.Tool], traits: dialect.Dialect
+) -> list[conversation.Message]:
+    messages = turns.with_instructions_placed(messages, traits)
+    if traits.renders_tools:
+        messages = turns.with_calls_fitted(messages, traits)
+    else:
+        messages = described_tools.describe(messages, tools, knows_system=traits.knows_system)
+    return turns.alternating(messages) if traits.alternates else messages
 
 
 def _set_reasoning(output: worker_pb2.OutputFormat, start: str, end: str, prompt: str) -> None:
