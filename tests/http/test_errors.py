@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from bodies import places, replaced
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -57,6 +58,11 @@ BAD = [
             "metadata": [nested(200)],
             "response_format": ["json"],
             "best_of": [2],
+            "reasoning_effort": ["lots", 1],
+            "thinking_budget_tokens": [-2, "5"],
+            "n_keep": [1.5],
+            "window": [True],
+            "continue_final_message": [True],
             "audio": [{}],
             "mirostat": [2, False],
             "typical_p": [0.9],
@@ -87,6 +93,7 @@ BAD = [
     (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
     *((TEXT, {"prompt": prompt}, "prompt") for prompt in (None, "", [], 5, [True], [9999], [-1], [5, "a"], [[]])),
     (TEXT, {"echo": True}, "echo"),
+    (TEXT, {"reasoning_effort": "low"}, "reasoning_effort"),
     (TEXT, {"suffix": "end"}, "suffix"),
     (TEXT, {"logprobs": True}, "logprobs"),
     (TEXT, {"logprobs": 262, "max_tokens": 1000, "ignore_eos": True}, "logprobs"),
@@ -101,20 +108,6 @@ BAD = [
 def test_a_bad_field_is_named(front, path, fields, param):
     error = refusal(front.http.post(path, content=json.dumps(VALID[path] | fields)))
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
-
-
-def places(value, path=()):
-    yield path
-    for key, child in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from places(child, (*path, key))
-
-
-def replaced(value, path, new):
-    if not path:
-        return new
-    copy = value.copy()
-    copy[path[0]] = replaced(value[path[0]], path[1:], new)
-    return copy
 
 
 def test_no_value_anywhere_is_a_server_error(front):

@@ -5,9 +5,11 @@ import time
 from collections.abc import AsyncGenerator
 
 from kvrelay import _responses
+from kvrelay.errors import KvrelayError
 from kvrelay.types import Choice, Delta, Trace
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.core.validation import choices_per_prompt
+from kvrelay_coordinator.http import errors
 from kvrelay_coordinator.http.exchange import event
 from kvrelay_coordinator.http.fields import invalid
 from kvrelay_coordinator.http.parameters import Call
@@ -24,7 +26,7 @@ class Answer:
         self._n = choices_per_prompt(call.request)
         self._shapes = [shape() for _ in range(len(call.request.prompts) * self._n)]
         self._traces: dict[int, Trace] = {}
-        self._n_tokens = 0
+        self._n_tokens = self._reasoning_tokens = 0
         self._started_s = time.monotonic()
         self._head: Json = {
             "id": shape.id_prefix + generation.started.request_id,
@@ -57,6 +59,12 @@ class Answer:
             yield event({**self._head, "choices": [], "usage": self._usage(), "kvrelay": self._trace()})
         yield "data: [DONE]\n\n"
 
+    def ping(self) -> str:
+        return ": ping\n\n"
+
+    def failure(self, error: KvrelayError) -> str:
+        return event(errors.body(error))
+
     def _openings(self) -> str:
         """In order, because OpenAI's SDK numbers the choices as it first meets them."""
         if (opening := self._shape.opening) is None:
@@ -87,6 +95,7 @@ class Answer:
     def _take(self, message: pb.Delta) -> Delta:
         delta = _responses.delta(message)
         self._n_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
         if delta.trace:
             self._traces[delta.choice] = delta.trace
         return delta
@@ -104,6 +113,7 @@ class Answer:
             "completion_tokens": self._n_tokens,
             "total_tokens": sum(lengths) + self._n_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def _trace(self) -> Json:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -31,12 +33,27 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
     return Response(encode(value), status, headers, "application/json")
 
 
-def error_response(error: KvrelayError, headers: Mapping[str, str] | None = None) -> Response:
-    return json_response(errors.body(error), error.http_status, {**errors.headers(error), **(headers or {})})
+def error_response(error: KvrelayError, headers: Mapping[str, str] | None = None, *, path: str = "") -> Response:
+    """In the shape of the API that `path` belongs to."""
+    return json_response(errors.body_on(path, error), error.http_status, {**errors.headers(error), **(headers or {})})
 
 
 def event(value: object) -> str:
     return f"data: {encode(value)}\n\n"
+
+
+def named_event(value: dict[str, Any]) -> str:
+    return f"event: {value['type']}\n{event(value)}"
+
+
+class Stream(Protocol):
+    """Server-sent events, as one API spells them."""
+
+    def events(self) -> AsyncGenerator[str, None]: ...
+
+    def ping(self) -> str: ...
+
+    def failure(self, error: KvrelayError) -> str: ...
 
 
 class Exchange:
@@ -44,7 +61,8 @@ class Exchange:
         self.request, self._send = Request(scope, receive), send
         self._cutoff = asyncio.timeout(None)
         self._helpers: list[asyncio.Task[None]] = []
-        self._running = self._streaming = self._spoke = False
+        self._running = self._spoke = False
+        self._stream: Stream | None = None
 
     async def run(self, handler: "Handler") -> None:
         try:
@@ -53,9 +71,9 @@ class Exchange:
             return
         except Exception as cause:
             error = self._explain(cause)
-            if self._streaming:
-                await self.write(event(errors.body(error)))
-            response = None if self._streaming else error_response(error)
+            if self._stream:
+                await self._write(self._stream.failure(error))
+            response = None if self._stream else error_response(error, path=self.request.scope["path"])
         if response is None:
             await self._send({"type": "http.response.body", "body": b""})
         else:
@@ -108,22 +126,29 @@ class Exchange:
             pass
         self.cut_off()
 
-    async def start_stream(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
-        self._helpers.append(asyncio.create_task(self._ping()))
+    @property
+    def is_streaming(self) -> bool:
+        return self._stream is not None
 
-    async def write(self, events: str) -> None:
+    async def stream(self, stream: Stream) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._stream = stream
+        self._helpers.append(asyncio.create_task(self._ping(stream)))
+        async with aclosing(stream.events()) as events:
+            async for text in events:
+                await self._write(text)
+
+    async def _write(self, events: str) -> None:
         self._spoke = True
         await self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
-    async def _ping(self) -> None:
+    async def _ping(self, stream: Stream) -> None:
         """A task of its own, so that no token pays for a timer."""
         while True:
             self._spoke = False
             await asyncio.sleep(PING_S)
             if not self._spoke:
-                await self.write(": ping\n\n")
+                await self._write(stream.ping())
 
 
 # Returns the response, or None after a stream.

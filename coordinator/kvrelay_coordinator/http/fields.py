@@ -65,6 +65,10 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return self.raw(name) is not None
 
+    @property
+    def path(self) -> str:
+        return self._path.removesuffix(".")
+
     def raw(self, name: str) -> Any:
         return self._values.get(name)
 
@@ -97,6 +101,21 @@ class Fields:
         if len(items) > MAX_OBJECTS:
             raise invalid(field, f"has more than {MAX_OBJECTS} entries")
         return [typed(item, dict, f"{field}[{index}]") for index, item in enumerate(items)]
+
+    def children(self, name: str) -> list["Fields"]:
+        return [Fields(item, f"{self._path}{name}[{index}].") for index, item in enumerate(self.objects(name))]
+
+    def blocks(self, name: str) -> list["Fields"]:
+        """Content: a list of typed blocks, or a string, which is one block of text."""
+        if isinstance(text := self.raw(name), str):
+            return [Fields({"type": "text", "text": text}, f"{self._path}{name}.")]
+        return self.children(name)
+
+    def unsupported(self, name: str, advice: str = "") -> InvalidRequestError:
+        """For a string field that has a value which kvrelay does not know, or cannot honour."""
+        return invalid(
+            self._path + name, f"{self.require(name, str)[:40]!r} is not supported" + f": {advice}" * bool(advice)
+        )
 
 
 def parse(data: bytes) -> Fields:

@@ -1,6 +1,7 @@
 """Models as /v1/models lists them."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -20,6 +21,11 @@ def describe(model: pb.Model, created: int) -> dict[str, Any]:
         # OpenAI has no field for the context, so clients look for vLLM's, OpenRouter's or llama-server's.
         "max_model_len": model.context_tokens,
         "context_length": model.context_tokens,
+        # Anthropic's clients ask the same route.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "max_input_tokens": model.context_tokens,
         "meta": {
             "n_ctx": model.context_tokens,
             "n_vocab": model.n_vocab,

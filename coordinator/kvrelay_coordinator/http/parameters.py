@@ -42,35 +42,51 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except InvalidRequestError as error:
         ours = error.field
-        error.field = names.get(ours) or _IN_FUNCTION.sub(r"\1.function.\2", ours)
+        error.field = names.get(ours) or names.get(ours.partition(".")[0]) or _IN_FUNCTION.sub(r"\1.function.\2", ours)
         if error.message.startswith(ours):
             error.message = error.field + error.message.removeprefix(ours)
         raise
 
 
+def budget_name(body: Fields) -> str:
+    return body.first("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
+
+
+def template_options(body: Fields) -> dict[str, Any]:
+    """What every API's chats may have, beyond that API's own fields."""
+    return {
+        "chat_template_kwargs": body.get("chat_template_kwargs", dict),
+        "reasoning_effort": body.get("reasoning_effort", str),
+        "reasoning_budget": body.integer(budget_name(body)),
+    }
+
+
 def chat_options(body: Fields) -> _requests.ChatOptions:
-    unsupported.refuse(body, unsupported.IN_CHATS)
+    continues = body.flag("continue_final_message")
+    unsupported.refuse(body, unsupported.IN_CONTINUED_CHATS if continues else unsupported.IN_CHATS)
     body.require("messages", list)
     choice = body.raw("tool_choice")
-    return {
+    options = {
         "messages": body.objects("messages"),
         "tools": body.objects("tools"),
         "tool_choice": choice if isinstance(choice, dict) else body.get("tool_choice", str),
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
-        "chat_template_kwargs": body.get("chat_template_kwargs", dict),
+        "continue_final_message": continues,
     }
+    return cast(_requests.ChatOptions, options | template_options(body))
 
 
 def chat(body: Fields) -> Call:
     top = body.integer("top_logprobs") or 0
     if not (wanted := body.flag("logprobs")) and top:
         raise invalid("top_logprobs", "needs logprobs to be true")
-    return _call(body, None, {**chat_options(body), "logprobs": top if wanted else None}, {"logprobs": "top_logprobs"})
+    names = {"logprobs": "top_logprobs", "reasoning_budget": budget_name(body)}
+    return call(body, None, {**chat_options(body), "logprobs": top if wanted else None}, names)
 
 
 def completion(body: Fields) -> Call:
     unsupported.refuse(body, unsupported.IN_COMPLETIONS)
-    return _call(body, _prompts(body), {"logprobs": body.integer("logprobs")}, {})
+    return call(body, _prompts(body), {"logprobs": body.integer("logprobs")}, {})
 
 
 def _prompts(body: Fields) -> _requests.Prompts:
@@ -87,8 +103,11 @@ def _prompts(body: Fields) -> _requests.Prompts:
     return [item if isinstance(item, str) else token_ids(item, "prompt") for item in prompt]
 
 
-def _call(body: Fields, prompt: _requests.Prompts | None, options: dict[str, Any], names: dict[str, str]) -> Call:
-    names["max_tokens"] = body.first("max_completion_tokens", "max_tokens", "n_predict")
+def call(body: Fields, prompt: _requests.Prompts | None, options: dict[str, Any], names: dict[str, str]) -> Call:
+    """Adds the fields that all routes share to a route's own `options`, which are the SDK's."""
+    names.setdefault("max_tokens", body.first("max_completion_tokens", "max_tokens", "n_predict"))
+    names.setdefault("stop", "stop")
+    names["keep"] = body.first("keep", "n_keep")
     names["repeat_penalty"] = body.first("repeat_penalty", "repetition_penalty")
     names["n"] = body.first("n", "n_cmpl")
     options |= {name: body.number(name) for name in _NUMBERS}
@@ -101,12 +120,14 @@ def _call(body: Fields, prompt: _requests.Prompts | None, options: dict[str, Any
         "repeat_penalty": body.number(names["repeat_penalty"]),
         "logit_bias": _logit_bias(body),
         "ignore_eos": body.flag("ignore_eos"),
-        "stop": _stops(body),
+        "stop": _stops(body, names["stop"]),
         "cache_salt": body.get("cache_salt", str),
+        "window": body.integer("window"),
+        "keep": body.integer(names["keep"]),
     }
     if body.integer("best_of") not in (None, 1, options["n"]):
         raise invalid("best_of", "is not supported: leave it out, or set it to n")
-    if constraint := _constraint(body):
+    if constraint := _constraint(body, names.get("json_schema", ""), options.get("json_schema")):
         name, option, value = constraint
         options[option] = value
         names |= dict.fromkeys(("response_format", "json_schema", "grammar", "regex"), name)
@@ -122,11 +143,11 @@ def _unless_unset(value: int | None) -> int | None:
     return None if value == -1 else value
 
 
-def _stops(body: Fields) -> list[str]:
-    stop = body.raw("stop")
+def _stops(body: Fields, name: str) -> list[str]:
+    stop = body.raw(name)
     stops = [] if stop is None else stop if isinstance(stop, list) else [stop]
     # Chat interfaces send an empty string for a box that was left blank.
-    return [item for item in stops if typed(item, str, "stop")]
+    return [item for item in stops if typed(item, str, name)]
 
 
 def _logit_bias(body: Fields) -> dict[int, float]:
@@ -146,10 +167,10 @@ def _logit_bias(body: Fields) -> dict[int, float]:
     return bias
 
 
-def _constraint(body: Fields) -> tuple[str, str, object] | None:
-    """The client's name for it, the SDK's, and its value."""
-    found: list[tuple[str, str, object]] = []
-    if (schema := _response_schema(body)) is not None:
+def _constraint(body: Fields, own_name: str, own_schema: object) -> tuple[str, str, object] | None:
+    """The client's name for it, the SDK's, and its value. A route may have found a schema in a field of its own."""
+    found: list[tuple[str, str, object]] = [] if own_schema is None else [(own_name, "json_schema", own_schema)]
+    if (schema := answer_schema(body, "response_format")) is not None:
         found.append(("response_format", "json_schema", schema))
     for name, option in _CONSTRAINTS.items():
         if (value := body.raw(name)) not in (None, ""):
@@ -160,10 +181,10 @@ def _constraint(body: Fields) -> tuple[str, str, object] | None:
     return found[0] if found else None
 
 
-def _response_schema(body: Fields) -> dict[str, Any] | None:
-    if "response_format" not in body:
+def answer_schema(owner: Fields, name: str) -> dict[str, Any] | None:
+    if name not in owner:
         return None
-    form = body.child("response_format")
+    form = owner.child(name)
     match form.require("type", str):
         case "text":
             return None
@@ -171,4 +192,4 @@ def _response_schema(body: Fields) -> dict[str, Any] | None:
             return form.get("schema", dict) or {"type": "object"}
         case "json_schema":
             return (form if "schema" in form else form.child("json_schema")).require("schema", dict)
-    raise invalid("response_format.type", "must be text, json_object or json_schema")
+    raise invalid(f"{form.path}.type", "must be text, json_object or json_schema")

@@ -1,7 +1,9 @@
 """The routes, and the application that serves them."""
 
 import time
-from contextlib import aclosing
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -9,12 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvrelay.errors import ModelNotFoundError, UnavailableError
-from kvrelay_coordinator.http import errors, models, parameters, tokens
+from kvrelay.errors import ContextLengthError, ModelNotFoundError, UnavailableError
+from kvrelay_coordinator.http import errors, messages_request, models, parameters, tokens
 from kvrelay_coordinator.http.answers import Answer
-from kvrelay_coordinator.http.exchange import Endpoint, Exchange, Handler, error_response, json_response
-from kvrelay_coordinator.http.shapes import ChatShape, Shape, TextShape
-from kvrelay_coordinator.relay import Relay
+from kvrelay_coordinator.http.exchange import Endpoint, Exchange, Handler, Stream, error_response, json_response
+from kvrelay_coordinator.http.messages_answer import MessageAnswer
+from kvrelay_coordinator.http.responses_answer import Refusal, ResponseAnswer
+from kvrelay_coordinator.http.responses_request import ResponseRequest
+from kvrelay_coordinator.http.shapes import ChatShape, Json, TextShape
+from kvrelay_coordinator.relay import Generation, Relay
+
+
+class _Reply(Stream, Protocol):
+    async def whole(self) -> Json: ...
 
 
 class _Handlers:
@@ -22,22 +31,46 @@ class _Handlers:
         self._relay, self._created = relay, int(time.time())
 
     async def chat(self, exchange: Exchange) -> Response | None:
-        return await self._generate(exchange, parameters.chat(await exchange.body()), ChatShape)
+        call = parameters.chat(await exchange.body())
+        return await self._generate(exchange, call, partial(Answer, call, shape=ChatShape))
 
     async def complete(self, exchange: Exchange) -> Response | None:
-        return await self._generate(exchange, parameters.completion(await exchange.body()), TextShape)
+        call = parameters.completion(await exchange.body())
+        return await self._generate(exchange, call, partial(Answer, call, shape=TextShape))
 
-    async def _generate(self, exchange: Exchange, call: parameters.Call, shape: type[Shape]) -> Response | None:
+    async def message(self, exchange: Exchange) -> Response | None:
+        call = messages_request.call(await exchange.body())
+        return await self._generate(exchange, call, partial(MessageAnswer, call))
+
+    async def respond(self, exchange: Exchange) -> Response | None:
+        request = ResponseRequest(await exchange.body())
+        call = request.call()
+        try:
+            return await self._generate(exchange, call, partial(ResponseAnswer, request))
+        except ContextLengthError as error:
+            if not call.stream or exchange.is_streaming:
+                raise
+            # As at OpenAI. Codex knows that its context is full only from an event, not from a status.
+            await exchange.stream(Refusal(request, error))
+            return None
+
+    async def _generate(
+        self, exchange: Exchange, call: parameters.Call, reply: Callable[[Generation], _Reply]
+    ) -> Response | None:
         with parameters.renaming(call.names):
             async with self._relay.generate(call.request) as generation:
-                answer = Answer(call, generation, shape)
                 if not call.stream:
-                    return json_response(await answer.whole())
-                await exchange.start_stream()
-                async with aclosing(answer.events()) as events:
-                    async for text in events:
-                        await exchange.write(text)
+                    return json_response(await reply(generation).whole())
+                await exchange.stream(reply(generation))
         return None
+
+    async def count_message(self, exchange: Exchange) -> Response:
+        draft = messages_request.draft(await exchange.body())
+        return json_response({"input_tokens": await draft.count_tokens(self._relay)})
+
+    async def count_input(self, exchange: Exchange) -> Response:
+        count = await ResponseRequest(await exchange.body()).draft.count_tokens(self._relay)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def tokenize(self, exchange: Exchange) -> Response:
         return json_response(await tokens.tokenize(self._relay, await exchange.body()))
@@ -47,7 +80,7 @@ class _Handlers:
 
     async def list_models(self, exchange: Exchange) -> Response:
         listed = [models.describe(model, self._created) for model in self._relay.models()]
-        return json_response({"object": "list", "data": listed})
+        return json_response({"object": "list", "data": listed, "has_more": False})
 
     async def get_model(self, exchange: Exchange) -> Response:
         name = exchange.request.path_params["name"]
@@ -70,8 +103,11 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"][:200]
     if error.status_code == 405:
-        return error_response(errors.WrongMethodError(f"{path} does not take {request.method}"), error.headers)
-    return error_response(errors.NoSuchRouteError(f"there is no route {path}: the base URL ends in /v1"))
+        return error_response(
+            errors.WrongMethodError(f"{path} does not take {request.method}"), error.headers, path=path
+        )
+    advice = "the base URL ends in /v1 for OpenAI's clients, and has no path for Anthropic's"
+    return error_response(errors.NoSuchRouteError(f"there is no route {path}: {advice}"), path=path)
 
 
 def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
@@ -79,6 +115,10 @@ def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
     table: list[tuple[str, str, Handler]] = [
         ("POST", "/v1/chat/completions", handlers.chat),
         ("POST", "/v1/completions", handlers.complete),
+        ("POST", "/v1/responses", handlers.respond),
+        ("POST", "/v1/responses/input_tokens", handlers.count_input),
+        ("POST", "/v1/messages", handlers.message),
+        ("POST", "/v1/messages/count_tokens", handlers.count_message),
         ("GET", "/v1/models", handlers.list_models),
         ("GET", "/v1/models/{name:path}", handlers.get_model),
         ("POST", "/tokenize", handlers.tokenize),

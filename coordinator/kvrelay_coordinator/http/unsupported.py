@@ -14,7 +14,6 @@ _OPENAI: Neutral = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"], []),
-    "reasoning_effort": (),
     "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
@@ -43,7 +42,6 @@ _VLLM: Neutral = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "chat_template": ("",),
-    "continue_final_message": (False,),
     "documents": ([],),
     "guided_choice": (),
     "guided_whitespace_pattern": (),
@@ -63,18 +61,38 @@ _VLLM: Neutral = {
 _EVERYWHERE = {**_OPENAI, **_LLAMA_SERVER, **_VLLM}
 
 IN_CHATS: Neutral = {**_EVERYWHERE, "add_generation_prompt": (True,), "add_special_tokens": (False,)}
-IN_COMPLETIONS: Neutral = {**_EVERYWHERE, "add_special_tokens": (True,), "tools": ([],), "top_logprobs": (0,)}
+IN_COMPLETIONS: Neutral = {
+    **_EVERYWHERE,
+    "add_special_tokens": (True,),
+    "continue_final_message": (False,),
+    "reasoning_effort": (),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
+# vLLM's clients say so twice.
+IN_CONTINUED_CHATS: Neutral = {**IN_CHATS, "add_generation_prompt": (False, True)}
+_ONE_PLAIN_ANSWER: Neutral = {**IN_CHATS, "n": (1,), "n_cmpl": (1,), "logprobs": (False,), "top_logprobs": (0,)}
+IN_MESSAGES: Neutral = {**_ONE_PLAIN_ANSWER, "container": (), "mcp_servers": ([],)}
+IN_RESPONSES: Neutral = {
+    **_ONE_PLAIN_ANSWER,
+    "background": (False,),
+    "conversation": (),
+    "previous_response_id": ("",),
+    "prompt": (),
+}
 
 _INSTEAD = {
     "chat_template": "start the workers with --chat-template",
+    "conversation": "nothing is stored, so send the whole conversation as input",
     "function_call": "use tool_choice",
     "functions": "use tools",
     "guided_choice": "use regex",
     "n_probs": "use logprobs",
-    "reasoning_effort": "use chat_template_kwargs",
+    "previous_response_id": "nothing is stored, so send the whole conversation as input",
+    "reasoning_effort": "use /v1/chat/completions",
     "structured_outputs": "use response_format, grammar or regex",
     "tools": "use /v1/chat/completions",
-    "top_logprobs": "give the count as logprobs",
+    "top_logprobs": "use /v1/chat/completions, or logprobs on /v1/completions",
 }
 
 
