@@ -300,6 +300,8 @@ def test_options_make_the_requests_that_python_makes(node, scripted):
         {"messages": messages, "tools": tools, "tool_choice": NAMED, "parallel_tool_calls": False, "seed": 1},
         {"messages": [USER], "tool_choice": "none", "chat_template_kwargs": '{"a": 1}', "json_schema": {}, "seed": 1},
         {"prompt": "Hi", "model": "m", "max_tokens": 9, "cache_salt": "s", "stop": ["a", "b"], "n": None, "seed": -1},
+        {"messages": [USER], "reasoning_effort": "low", "reasoning_budget": 0, "seed": 1},
+        {"messages": [USER], "continue_final_message": True, "window": 512, "keep": 4, "seed": 1},
     ]
     assert {name for case in cases for name in case} >= _requests.GenerateOptions.__annotations__.keys()
     script = "for (const options of input.cases) await new Client(input.address).generate(options);"

@@ -35,7 +35,11 @@ export interface Choice {
   reasoning: string;
   toolCalls: ToolCall[];
   logprobs: TokenLogprobs[];
+  /** How many of `tokens` belong to the reasoning. */
+  reasoningTokens: number;
   finishReason: FinishReason;
+  /** The stop string that ended the answer, or "". */
+  stopSequence: string;
   trace: Trace;
   /** The answer as a chat message, to send back in the next turn. */
   message: Message;
@@ -82,7 +86,8 @@ export function toChoice(deltas: Delta[], index: number): Choice {
   if (toolCalls.length) {
     message.tool_calls = toolCalls.map(({ id, ...called }) => ({ id, type: "function", function: called }));
   }
-  const { finishReason, trace } = deltas.at(-1) as Required<Delta>;
+  const reasoningTokens = deltas.reduce((sum, delta) => sum + delta.reasoningTokens, 0);
+  const { finishReason, stopSequence, trace } = deltas.at(-1) as Required<Delta>;
   const tokens = deltas.flatMap((delta) => delta.tokens);
   const logprobs = deltas.flatMap((delta) => delta.logprobs);
   return {
@@ -92,7 +97,9 @@ export function toChoice(deltas: Delta[], index: number): Choice {
     reasoning,
     toolCalls,
     logprobs,
+    reasoningTokens,
     finishReason,
+    stopSequence,
     trace: trace!,
     message,
   };

@@ -5,7 +5,7 @@ import { create } from "@bufbuild/protobuf";
 import { blaming, copy, jsonText, list, object, text, type Fields } from "./fields.js";
 import * as pb from "./gen/kvrelay/v1/inference_pb.js";
 
-const COPIED = ["parallelToolCalls", "reasoningEffort", "reasoningBudget"];
+const COPIED = ["parallelToolCalls", "reasoningEffort", "reasoningBudget", "continueFinalMessage"];
 export const CHAT_OPTIONS = ["messages", "tools", "toolChoice", "chatTemplateKwargs", ...COPIED];
 
 const TOOL_CHOICES = new Map([

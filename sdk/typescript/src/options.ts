@@ -65,6 +65,8 @@ export interface ChatOptions {
   reasoningEffort?: string;
   /** In tokens; -1 is no limit. */
   reasoningBudget?: number;
+  /** The last message is the assistant's, and the answer goes on from its text. */
+  continueFinalMessage?: boolean;
 }
 
 /** Raw text, in which control markers become control tokens, or token ids. */
