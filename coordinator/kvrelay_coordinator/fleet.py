@@ -146,10 +146,10 @@ class Fleet:
         while True:
             if (detail := await self._watch(connection)) is None:
                 continue
-            # A worker that starts late, with the wrong credentials, stays unreachable for a new reason.
-            if view.state != "unreachable" or _gist(detail) != _gist(connection.failure):
-                expected = view.state == "draining" or not connection.failure + view.id
-                level = logging.INFO if expected else logging.WARNING
+            # gRPC words one failure in many ways, so only a new kind is logged.
+            refused, first = _is_about_credentials(detail), not connection.failure and not view.id
+            if first or view.state != "unreachable" or refused != _is_about_credentials(connection.failure):
+                level = logging.INFO if (first or view.state == "draining") and not refused else logging.WARNING
                 log.log(level, "worker %s is unreachable: %s", view.id or view.address, detail)
             view.lost()
             self._forget_instance(connection)
@@ -214,6 +214,5 @@ class Fleet:
         self._notify()
 
 
-def _gist(detail: str) -> tuple[str, bool]:
-    """gRPC words one failure in many ways, which would fill the log."""
-    return detail.partition(":")[0], any(word in detail.lower() for word in ("handshake", "ssl", "peer name"))
+def _is_about_credentials(detail: str) -> bool:
+    return any(word in detail.lower() for word in ("unauthenticated", "handshake", "ssl", "peer name"))

@@ -209,6 +209,7 @@ def test_status_names_each_link_that_does_not_work(rig, tiny):
     for link in status.links:
         assert causes[link.receiver] in link.detail
         assert link.state == ("unreachable" if causes[link.receiver] else "reachable")
+    assert f"WARNING coordinator: worker {locked.address} is unreachable: UNAUTHENTICATED" in coordinator.log()
     shown = invoke("status", "--grpc", coordinator.address)[1]
     assert f"unreachable link: prefill-0 -> decode-1 at {good.address}: the address leads to another" in shown
 
@@ -260,13 +261,14 @@ def test_a_request_may_remember_a_worker_that_has_left():
     assert directory.plan(need, Policy("auto", 0.25), 0).decode in directory.views
 
 
+async def until(check):
+    async with asyncio.timeout(30):
+        while not check():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
 def test_a_worker_that_leaves_stays_while_in_use_and_then_leaves_nothing(monkeypatch):
     monkeypatch.setattr("kvrelay_coordinator.fleet._SWEEP_S", 0.005)
-
-    async def until(check):
-        async with asyncio.timeout(30):
-            while not check():  # noqa: ASYNC110
-                await asyncio.sleep(0.005)
 
     async def churn(port):
         fleet, stays = Fleet(4, Credentials()), f"127.0.0.1:{port}"
@@ -282,6 +284,16 @@ def test_a_worker_that_leaves_stays_while_in_use_and_then_leaves_nothing(monkeyp
         claimed.claims.clear()
         await until(lambda: len(fleet._followers) == 1)
         assert (fleet.views, list(fleet.connections), kept.link_backoffs) == ([kept], [stays], {})
+
+        # A model is remembered until another worker has it, or its requests would go to the one model left.
+        old, new, spare = (f"127.0.0.{host}:{port}" for host in (2, 3, 4))
+        fleet.set_members("name", [old, spare])
+        kept.model, fleet.connections[old].view.model = "small", "large"
+        fleet.set_members("name", [new])
+        await until(lambda: spare not in fleet.connections)
+        assert old in fleet.connections
+        fleet.connections[new].view.model = "large"
+        await until(lambda: old not in fleet.connections)
         await fleet.close()
 
     with socket.socket() as closed:  # bound, so that no other program has the port, and refusing

@@ -262,3 +262,16 @@ def test_a_key_alone_also_closes_the_workers_of_up(tiny, certs):
                     client.drain(worker.id)
         finally:
             up.terminate()
+
+
+def test_a_token_with_one_way_tls_and_another_certificate_in_front(rig, tiny, certs):
+    public = certs / "other" / "node"
+    worker = rig.worker(tiny(), "both", tls_dir=str(certs / "node"), mutual_tls=False, cluster_token=TOKEN)
+    front = {"front_cert": public / "tls.crt", "front_key": public / "tls.key"}
+    coordinator = rig.coordinator(tls_ca=certs / "ca.crt", cluster_token=TOKEN, **front)
+    with kvrelay.Client(coordinator.address, tls_ca=public / "ca.crt") as client:
+        assert client.generate("a", max_tokens=1).trace.decode_worker == worker.name
+        with pytest.raises(kvrelay.PermissionDeniedError):
+            client.drain(worker.name)
+    coordinator.kill()
+    assert set(outcomes(worker.address, worker_pb2, tls_ca=certs / "ca.crt").values()) == {"UNAUTHENTICATED"}
