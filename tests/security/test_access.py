@@ -118,7 +118,7 @@ def test_the_async_client(connect, saved):
                 await client.generate("a")
         async with connect(kvrelay.AsyncClient, api_key=KEYS[1]) as client:
             assert len((await client.generate("a", max_tokens=2, ignore_eos=True)).tokens) == 2
-            for _ in range(10):  # the refusal races with the upload
+            for _ in range(100):  # the refusal races with the upload
                 with pytest.raises(kvrelay.PermissionDeniedError):
                     await client.load_state(saved)
         async with connect(kvrelay.AsyncClient, cluster_token=TOKEN) as client:

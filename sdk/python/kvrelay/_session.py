@@ -100,8 +100,13 @@ class Redial:
         """Returns how long to pause before the next try, or raises the typed error."""
         if not is_transport_error(error):
             typed = from_rpc_error(error)
+            # When a write crosses the server's refusal, grpc.aio reports this in place of the refusal.
+            status_lost = error.code() is grpc.StatusCode.INTERNAL and error.details() == "Internal error from Core"
             self._interruptions += 1
-            if not isinstance(typed, TransferInterruptedError) or self._interruptions > _MAX_INTERRUPTIONS:
+            if (
+                not (status_lost or isinstance(typed, TransferInterruptedError))
+                or self._interruptions > _MAX_INTERRUPTIONS
+            ):
                 raise typed from None
             return random.uniform(0.1, 0.2) * 2.0**self._interruptions
         now_s, names = time.monotonic(), self._coordinators.names
