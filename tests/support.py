@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,18 +33,27 @@ def fresh_prompt(n_tokens):
 
 
 @functools.cache
-def _weights(path):
+def weights_of(path):
     return Weights([Path(path)])
 
 
+@contextmanager
+def bare_context(model, cells, **options):
+    with _reference_lock, Reference(weights_of(model), cells, **options) as reference:
+        yield reference
+
+
 def unsplit_logprobs(model, prompt, tokens, **options):
-    with _reference_lock, Reference(_weights(model), len(prompt) + len(tokens), **options) as reference:
+    with bare_context(model, len(prompt) + len(tokens), **options) as reference:
         return np.stack([log_softmax(row) for row in reference.logits(prompt, tokens)])
 
 
 def drift(model, prompt, answer, **options):
     """The largest difference between the logprobs of an answer and those of one bare context fed the same tokens."""
-    rows = unsplit_logprobs(model, prompt, answer.tokens, **options)
+    return drift_from(unsplit_logprobs(model, prompt, answer.tokens, **options), answer)
+
+
+def drift_from(rows, answer):
     assert len(answer.logprobs) == len(rows)
     return max(
         abs(other.logprob - row[other.token])

@@ -40,6 +40,8 @@ class Report:
     handoffs: int = 0
     # Choices that found at least a page in a cache.
     cache_hits: int = 0
+    drafted: int = 0
+    accepted: int = 0
     requests_by_kind: dict[str, int] = field(default_factory=dict)
     requests_by_weights: dict[str, int] = field(default_factory=dict)
     fallbacks: dict[str, int] = field(default_factory=dict)
@@ -79,6 +81,8 @@ def _count(report: Report, request: Request) -> None:
     report.cancelled += request.outcome == "cancelled"
     report.stalled += request.mischief == "stall"
     report.handoffs += sum(answer.route == "remote" for answer in request.answers)
+    report.drafted += sum(answer.drafted for answer in request.answers)
+    report.accepted += sum(answer.accepted for answer in request.answers)
     report.cache_hits += sum(answer.cached_tokens >= PAGE_TOKENS for answer in request.answers)
 
 

@@ -27,6 +27,7 @@ def _take(answer: Answer, delta: Delta) -> None:
         answer.tool_calls[part.index][2] += part.arguments
     if trace := delta.trace:
         answer.route, answer.cached_tokens = trace.route, trace.cached_tokens
+        answer.drafted, answer.accepted = trace.drafted, trace.accepted
         answer.fallbacks = [fallback.reason for fallback in trace.fallbacks]
         lost = [one.worker for one in trace.fallbacks if one.reason in (Reason.DECODE_LOST, Reason.DRAINING)]
         answer.decode_workers = [*lost, trace.decode_worker]

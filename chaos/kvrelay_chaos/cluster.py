@@ -49,8 +49,9 @@ class Cluster:
         history: History,
         model: ModelFiles,
         other: ModelFiles | None,
+        mmproj: Path | None,
     ) -> None:
-        self.settings, self._history, self._stack = settings, history, stack
+        self.settings, self._history, self._stack, self._mmproj = settings, history, stack, mmproj
         self._rig = stack.enter_context(Rig(folder))
         self.links: list[Link] = []
         self._stopped: set[Node] = set()
@@ -70,6 +71,7 @@ class Cluster:
         settings, name = self.settings, f"{role}-{index}"
         if settings.sabotage:
             Switchboard(self._rig.folder / name).hold("sabotage", settings.sabotage)
+        speculate = settings.speculate or ("off" if settings.is_exact else "ngram")
         return self._rig.worker(
             model.paths[0],
             role,
@@ -79,6 +81,10 @@ class Cluster:
             # A shared pool has room for one longest request, so that several preempt each other.
             ctx=CONTEXT_TOKENS * (slots if settings.is_exact else 1),
             exact=settings.is_exact,
+            speculate={"off": None, "draft": f"draft:{model.paths[0]}"}.get(speculate, speculate),
+            draft_min=2,  # or the drafts for a tiny model would never pay
+            # With another decode worker beside it, the first has to be handed every image.
+            mmproj=None if name == "decode-0" and settings.decode > 1 else self._mmproj,
             threads=settings.threads,
             cache_ram=_REAL_CACHE_BYTES if settings.model else _TINY_CACHE_BYTES,
             cache_dir=str(self._rig.folder / name / "cache"),

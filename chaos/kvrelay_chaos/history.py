@@ -28,6 +28,8 @@ class Answer:
     finish_reason: str | None = None
     route: str = ""
     cached_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     fallbacks: list[str] = field(default_factory=list)
     # The workers that wrote it, or were lost while they did.
     decode_workers: list[str] = field(default_factory=list)

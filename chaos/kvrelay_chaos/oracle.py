@@ -1,28 +1,40 @@
 """Says what is wrong with an answer, by working it out again in one bare context that no fault can reach."""
 
+import base64
 import codecs
 import itertools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from kvrelay import _requests
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_chaos.history import Answer, Request
+from kvrelay_chaos.rotating_reference import rotating_rows
 from kvrelay_chaos.window_reference import WindowReference
 from kvrelay_chaos.workload import CONTEXT_TOKENS
+from kvrelay_common.chats import image_parts
+from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
+from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_coordinator.output import Transcript
+from kvrelay_worker.config.answers import AnswerConfig
 from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.projector import Projector
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.engine.sampler import Sampler, log_softmax
 from kvrelay_worker.engine.weights import Weights
+from kvrelay_worker.images.files import read_pixels
+from kvrelay_worker.models.digest import file_digest
 from kvrelay_worker.models.files import ModelFiles
-from kvrelay_worker.prompts import Prompter
+from kvrelay_worker.prompts.setup import prompter_maker
 
 _NUDGES = 600
+_REBUILD_LAG = 4
 
 
 class _Mask:
@@ -48,15 +60,27 @@ def _nudged(row: Logits, token: int, tolerance: float) -> Iterator[Logits]:
         yield row + (rng.uniform(-tolerance, tolerance, len(row)) * scale).astype(np.float32)
 
 
+def _drift(expected: Logits, reported: Sequence[tuple[int, float]]) -> float:
+    ids, values = map(np.array, zip(*reported, strict=True))
+    # Also by rank, or a list that leaves out the most likely token would pass.
+    best = np.sort(np.partition(expected, 1 - len(ids))[1 - len(ids) :])[::-1]
+    return float(np.abs(np.concatenate([values - expected[ids], values[1:] - best])).max())
+
+
 class Oracle:
     """One set of weights. A `tolerance` of zero demands equality, bit for bit."""
 
-    def __init__(self, model: ModelFiles, tolerance: float, threads: int = 1) -> None:
+    def __init__(self, model: ModelFiles, tolerance: float, threads: int = 1, mmproj: Path | None = None) -> None:
         self._weights, self._tolerance = Weights(model.paths), tolerance
         self.vocabulary = self._weights.vocabulary
-        self._prompter = Prompter(self.vocabulary, None)
+        self._prompter = prompter_maker(AnswerConfig())(self._weights)
         kind = WindowReference if self._weights.window_tokens and not tolerance else Reference
         self.reference = kind(self._weights, CONTEXT_TOKENS, threads=threads)
+        self._projector = None
+        if mmproj and kind is Reference:
+            self._projector = Projector(mmproj, file_digest(mmproj), self._weights, threads, None, PAGE_TOKENS)
+        self.sees = self._projector is not None
+        self._images: dict[str, list[int]] = {}
         self.checked_tokens = self.undecided_tokens = 0
         self.largest_drift = 0.0
 
@@ -67,7 +91,18 @@ class Oracle:
     def prepare(self, options: dict[str, Any]) -> tuple[pb.GenerateRequest, wpb.PrepareResponse]:
         rest: Any = {name: value for name, value in options.items() if name != "prompt"}
         asked = _requests.generate(options.get("prompt"), rest)
-        return asked, self._prompter.prepare(wpb.PrepareRequest(prompt=asked.prompts[0], constraint=asked.constraint))
+        images = [self._image_tokens(part.image_url) for _, part in image_parts(asked.prompts[0])]
+        request = wpb.PrepareRequest(prompt=asked.prompts[0], constraint=asked.constraint)
+        return asked, self._prompter.prepare(request, images)
+
+    def _image_tokens(self, data_url: str) -> list[int]:
+        assert self._projector and isinstance(self.reference, Reference)
+        if data_url not in self._images:
+            file = base64.b64decode(data_url.partition(",")[2])
+            tiling = self._projector.tile(read_pixels(file), blake3(file).digest())
+            self.reference.show(self._projector, tiling)
+            self._images[data_url] = tiling.tokens.tolist()
+        return self._images[data_url]
 
     def accepts(self, **options: Any) -> bool:
         try:
@@ -114,15 +149,18 @@ class Oracle:
         prompt, tokens = list(prepared.tokens), answer.tokens
         matcher = self._prompter.grammars.matcher(prepared.grammar, []) if prepared.grammar else None
         mask = _Mask(self.vocabulary.size) if matcher else None
+        tail = [token for token in prompt[-REPEAT_WINDOW_TOKENS:] if token >= 0]
+        settings = pb.Sampling()
+        for layer in (prepared.sampling, asked.sampling):
+            settings.MergeFrom(layer)
 
         def sampler_after(count: int) -> Sampler:
-            return Sampler(self.vocabulary, asked.sampling, choice, prompt, tokens[:count], mask)
+            return Sampler(self.vocabulary, settings, choice, tail, tokens[:count], mask)
 
         # One sampler runs from the first token to the last, as it does when nothing fails.
         sampler = sampler_after(0)
-        self.reference.clear()
-        for index, token in enumerate(tokens):
-            row = self.reference.step([tokens[index - 1]])[0] if index else self.reference.prefill(prompt)
+        rows = self._rotating_rows(prompt, answer, asked.window) if asked.window.size else self._rows(prompt, tokens)
+        for index, (token, row) in enumerate(zip(tokens, rows, strict=True)):
             if problem := self._logprob_problem(log_softmax(row), answer.logprobs[index]):
                 return f"token {index}: {problem}"
             if matcher and mask:
@@ -139,11 +177,35 @@ class Oracle:
             self.checked_tokens += 1
         return None
 
+    def _rows(self, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[Logits]:
+        self.reference.clear()
+        yield self.reference.prefill(prompt)
+        for token in tokens[:-1]:
+            yield self.reference.step([token])[0]
+
+    def _rotating_rows(self, prompt: Sequence[int], answer: Answer, window: pb.Window) -> Iterator[Logits]:
+        """A client is not told at which token a failover rebuilt its window, so this looks for those tokens."""
+
+        def rows(rebuilds: list[int]) -> Iterator[Logits]:
+            assert isinstance(self.reference, Reference)
+            return rotating_rows(self.reference, prompt, answer.tokens, window.size, window.keep, rebuilds)
+
+        def agreeing(rebuilds: list[int]) -> int:
+            drifts = map(_drift, map(log_softmax, rows(rebuilds)), answer.logprobs)
+            return sum(1 for _ in itertools.takewhile(lambda drift: drift <= self._tolerance, drifts))
+
+        found: list[int] = []
+        while (agreed := agreeing(found)) < len(answer.tokens):
+            # A rebuilt window may agree with the old one for a few tokens.
+            earliest = max(agreed - _REBUILD_LAG, window.size - len(prompt) + 1, *found[-1:], 1)
+            reach, index = max(((agreeing([*found, at]), at) for at in range(earliest, agreed + 1)), default=(0, 0))
+            if reach <= agreed:
+                break
+            found.append(index)
+        return rows(found)
+
     def _logprob_problem(self, expected: Logits, reported: Sequence[tuple[int, float]]) -> str | None:
-        ids, values = map(np.array, zip(*reported, strict=True))
-        # Also by rank, or a list that leaves out the most likely token would pass.
-        best = np.sort(np.partition(expected, 1 - len(ids))[1 - len(ids) :])[::-1]
-        drift = float(np.abs(np.concatenate([values - expected[ids], values[1:] - best])).max())
+        drift = _drift(expected, reported)
         if not drift <= self._tolerance:  # so written, NaN fails too
             return f"its logprobs are off by {drift:.3g}"
         self.largest_drift = max(self.largest_drift, drift)

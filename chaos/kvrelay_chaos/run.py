@@ -16,13 +16,15 @@ from kvrelay_worker import models
 HISTORY_FILE, TIMELINE_FILE = "history.jsonl", "timeline.svg"
 
 
-def _workload(seed: int, oracle: Oracle) -> Workload:
+def _workload(seed: int, oracle: Oracle, *, exact: bool) -> Workload:
     messages = [{"role": "user", "content": "Hello"}]
     return Workload(
         seed,
         lambda text: oracle.vocabulary.tokenize(text, parse_special=False),
         chats=oracle.accepts(messages=messages),
         tools=oracle.accepts(messages=messages, tools=TOOLS, tool_choice="required"),
+        images=oracle.sees,
+        windows=not exact,
     )
 
 
@@ -38,17 +40,18 @@ def run(settings: Settings, folder: Path, say: stages.Say = lambda _: None) -> c
         scratch = Path(outer.enter_context(tempfile.TemporaryDirectory(prefix="weights-", dir=folder)))
         model = subjects.model_under_test(settings, scratch)
         other = None if settings.same_weights else subjects.look_alike(model, scratch / "other")
+        mmproj = subjects.projector_under_test(settings, scratch)
         digests = {files: models.weights_digest(files) for files in (model, other) if files}
         oracles = {
-            digest: outer.enter_context(closing(Oracle(files, settings.tolerance, settings.threads)))
+            digest: outer.enter_context(closing(Oracle(files, settings.tolerance, settings.threads, mmproj)))
             for files, digest in digests.items()
         }
-        workload = _workload(settings.seed, oracles[digests[model]])
+        workload = _workload(settings.seed, oracles[digests[model]], exact=settings.is_exact)
 
         say(f"starting a cluster for {model.name}")
         with ExitStack() as live:
             record = live.enter_context(history.History(folder / HISTORY_FILE))
-            cluster = Cluster(live, folder, settings, record, model, other)
+            cluster = Cluster(live, folder, settings, record, model, other, mmproj)
             weights = {worker.name: digests[model] for worker in cluster.workers}
             if cluster.stranger and other:
                 weights[cluster.stranger.name] = digests[other]

@@ -17,6 +17,10 @@ class Settings:
     model: str | None = None
     family: str = "llama"
     exact: bool = False
+    # A worker's --speculate, "draft" for a model that drafts for itself, or "off". By default, ngram unless exact.
+    speculate: str | None = None
+    # A tiny model gets a tiny projector by itself.
+    mmproj: str | None = None
     # Names from faults.KINDS. Empty means all.
     only: tuple[str, ...] = ()
     prefill: int = 2

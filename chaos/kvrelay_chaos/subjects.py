@@ -14,7 +14,16 @@ from kvrelay_worker.models.files import ModelFiles
 
 
 def model_under_test(settings: Settings, folder: Path) -> ModelFiles:
-    return models.resolve(settings.model or str(tiny_models.write(folder / f"{settings.family}.gguf", settings.family)))
+    if settings.model:
+        return models.resolve(settings.model)
+    path = tiny_models.write(folder / f"{settings.family}.gguf", settings.family, mtp=settings.speculate == "mtp")
+    return models.resolve(str(path))
+
+
+def projector_under_test(settings: Settings, folder: Path) -> Path | None:
+    if settings.model or settings.mmproj:
+        return models.resolve_projector(settings.mmproj, settings.model or "")
+    return tiny_models.write_projector(folder / "mmproj.gguf", settings.family)
 
 
 def look_alike(model: ModelFiles, folder: Path) -> ModelFiles:

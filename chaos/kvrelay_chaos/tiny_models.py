@@ -23,6 +23,9 @@ _HEADS, _HEAD_WIDTH, _CONV, _EXPERTS = 2, 32, 4, 4
 
 
 class _Builder:
+    has_head = False
+    trained_tokens = 131072
+
     def __init__(self, path: Path, architecture: str, seed: int, width: int, state: int) -> None:
         self.writer = gguf.GGUFWriter(path, architecture)
         self.architecture, self.width, self.state = architecture, width, state
@@ -44,9 +47,9 @@ class _Builder:
         """Slow, so that an early token still shows in the logits."""
         self.tensor(f"blk.{layer}.ssm_a", *shape, mean=-0.05, spread=0.005)
 
-    def trunk(self, layers: int, *, attention: bool = True) -> None:
+    def trunk(self, layers: int, *, attention: bool = True, output: bool = True) -> None:
         writer = self.writer
-        writer.add_context_length(131072)
+        writer.add_context_length(self.trained_tokens)
         writer.add_embedding_length(self.width)
         writer.add_block_count(layers)
         writer.add_layer_norm_rms_eps(1e-6)
@@ -61,7 +64,8 @@ class _Builder:
         spread = self.width**-0.5 if self.architecture.startswith("gemma") else 1.0
         self.tensor("token_embd.weight", self.width, N_VOCAB, spread=spread)
         self.tensor("output_norm.weight", self.width, mean=1.0, spread=0.05)
-        self.tensor("output.weight", self.width, N_VOCAB)
+        if output:
+            self.tensor("output.weight", self.width, N_VOCAB)
 
     def vocabulary(self, chat_template: str) -> None:
         kinds = gguf.TokenType
@@ -171,7 +175,7 @@ def _mamba(model: _Builder) -> None:
 def _qwen35(model: _Builder) -> None:
     key_heads, value_heads = 2, 4
     inner, mixed = model.state * value_heads, model.state * (2 * key_heads + value_heads)
-    model.trunk(4)
+    model.trunk(4 + model.has_head)
     model.recurrence(inner, value_heads, key_heads)
     model.writer.add_rope_dimension_count(16)
     model.writer.add_rope_dimension_sections([3, 3, 2, 0])
@@ -196,6 +200,32 @@ def _qwen35(model: _Builder) -> None:
             model.tensor(f"blk.{layer}.ssm_dt.bias", value_heads)
             model.decay(layer, value_heads)
         (model.experts if moe else model.feed_forward)(layer, "post_attention_norm")
+    if model.has_head:
+        model.writer.add_nextn_predict_layers(1)
+        model.attention(4, gated=True, qk_gain=1.0)
+        model.feed_forward(4, "post_attention_norm", "nextn.enorm", "nextn.hnorm")
+        # It passes on the token's embedding, as the trunk does. A wholly random head would never draft a right token.
+        mix = np.hstack([2 * np.eye(model.width), np.eye(model.width)[::-1] / 2])
+        model.writer.add_tensor("blk.4.nextn.eh_proj.weight", mix.astype(np.float32))
+
+
+def _gemma4_assistant(model: _Builder) -> None:
+    """An MTP head in a file of its own. It has no K or V, since it reads those of a gemma4 model."""
+    target_width, model.width = model.width, model.width // 2
+    model.trunk(2, output=False)
+    model.writer.add_nextn_predict_layers(2)
+    model.writer.add_embedding_length_out(target_width)
+    model.writer.add_sliding_window(WINDOW_TOKENS)
+    model.writer.add_sliding_window_pattern([True, False])
+    model.writer.add_key_length_swa(_HEAD_WIDTH)
+    model.writer.add_value_length_swa(_HEAD_WIDTH)
+    model.tensor("nextn.pre_projection.weight", 2 * target_width, model.width)
+    model.tensor("nextn.post_projection.weight", model.width, target_width)
+    model.tensor("rope_freqs.weight", _HEAD_WIDTH // 2, mean=1.0, spread=0.0)
+    for layer in range(2):
+        model.attention(layer, qk_gain=0.45, kv=False)
+        model.feed_forward(layer, "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        model.norms(layer, "layer_output_scale", shape=(1,))
 
 
 FAMILIES: dict[str, Callable[[_Builder], None]] = {
@@ -207,15 +237,24 @@ FAMILIES: dict[str, Callable[[_Builder], None]] = {
     "mamba2": _mamba,
     "qwen35": _qwen35,
 }
-# These keep state as one of the families does, and differ in their weights.
-_VARIANTS = {"qwen35moe": _qwen35}
+# These bring no new kind of state.
+_VARIANTS = {"qwen35moe": _qwen35, "gemma4-assistant": _gemma4_assistant}
 
 
 def write(
-    path: Path, family: str, *, seed: int = 0, width: int = 64, state: int = 16, chat_template: str = CHAT_TEMPLATE
+    path: Path,
+    family: str,
+    *,
+    seed: int = 0,
+    width: int = 64,
+    state: int = 16,
+    chat_template: str = CHAT_TEMPLATE,
+    mtp: bool = False,
+    trained_tokens: int = 131072,
 ) -> Path:
-    """`state` sizes the recurrent state; K-quants need a `width` of 256."""
+    """`state` sizes the recurrent state; K-quants need a `width` of 256. `mtp` gives qwen35 an MTP head."""
     model = _Builder(path, family, seed, width, state)
+    model.has_head, model.trained_tokens = mtp, trained_tokens
     model.vocabulary(chat_template)
     (FAMILIES | _VARIANTS)[family](model)
     model.finish()
@@ -232,4 +271,45 @@ def write_adapter(path: Path, family: str = "llama", *, seed: int = 0, width: in
         adapter.tensor(f"{name}.lora_a", width, rank)
         adapter.tensor(f"{name}.lora_b", rank, _HEAD_WIDTH)
     adapter.finish()
+    return path
+
+
+def write_projector(path: Path, family: str, *, seed: int = 0, width: int = 64) -> Path:
+    """For an M-RoPE family, Qwen2-VL's kind: a cell for each 28 x 28 pixels, and fewer positions than cells.
+
+    For the others, Gemma 3's kind: 64 cells that attend to each other.
+    """
+    model, patch = _Builder(path, "clip", seed, 32, 0), 14
+    writer, inner, merges = model.writer, model.width, family.startswith("qwen")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("qwen2vl_merger" if merges else "gemma3")
+    writer.add_vision_use_gelu(True)
+    writer.add_vision_embedding_length(inner)
+    writer.add_vision_feed_forward_length(2 * inner)
+    writer.add_vision_block_count(1)
+    writer.add_vision_projection_dim(width)
+    writer.add_vision_head_count(_HEADS)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_size(16 * patch)
+    writer.add_vision_patch_size(patch)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    linear = {f"v.blk.0.attn_{name}": (inner, inner) for name in ("q", "k", "v", "out")}
+    linear |= {"v.blk.0.ffn_up": (inner, 2 * inner), "v.blk.0.ffn_down": (2 * inner, inner)}
+    model.tensor("v.patch_embd.weight", patch, patch, 3, inner, spread=0.04)
+    if merges:
+        model.tensor("v.patch_embd.weight.1", patch, patch, 3, inner, spread=0.04)
+        linear |= {"mm.0": (4 * inner, 4 * inner), "mm.2": (4 * inner, width)}
+    else:
+        writer.add_vision_projector_scale_factor(2)
+        model.tensor("v.position_embd.weight", inner, 16 * 16)
+        model.tensor("mm.soft_emb_norm.weight", inner, mean=1.0, spread=0.05)
+        model.tensor("mm.input_projection.weight", width, inner)
+    for name, shape in linear.items():
+        model.tensor(f"{name}.weight", *shape)
+        model.tensor(f"{name}.bias", shape[1], spread=0.02)
+    for name in ("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"):
+        model.tensor(f"{name}.weight", inner, mean=1.0, spread=0.05)
+        model.tensor(f"{name}.bias", inner, spread=0.02)
+    model.finish()
     return path

@@ -1,9 +1,14 @@
 """What the clients ask. It follows from the seed alone, but for follow-up turns, which quote the answer before them."""
 
+import base64
+import functools
+import io
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+from PIL import Image
 
 TOP_LOGPROBS = 4
 # With these, the longest conversation and its answer fit in this many tokens.
@@ -25,6 +30,8 @@ _SCHEMA = {
 }
 TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": _SCHEMA}}]
 _WEIGHTS = {"short": 3, "long": 3, "shared": 3, "chat": 2, "stop": 3, "schema": 1, "tools": 1, "choices": 2, "essay": 1}
+_WEIGHTS |= {"image": 2, "window": 2}
+_PICTURES = 6
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,24 @@ class Ask:
     follow_ups: int = 0
 
 
+@functools.cache
+def _picture(number: int) -> dict[str, Any]:
+    rng = random.Random(number)
+    blocks = Image.frombytes("RGB", (4, 4), rng.randbytes(48))
+    blocks.resize((28 * rng.randint(3, 8), 28 * rng.randint(3, 8)), Image.Resampling.NEAREST).save(
+        file := io.BytesIO(), "PNG"
+    )
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 class Workload:
-    def __init__(self, seed: int, tokenize: Callable[[str], list[int]], *, chats: bool, tools: bool) -> None:
-        """`chats` and `tools` say what the model's template can do."""
+    def __init__(
+        self, seed: int, tokenize: Callable[[str], list[int]], *, chats: bool, tools: bool, images: bool, windows: bool
+    ) -> None:
+        """The flags say what the model and its cluster can do."""
         self._seed = seed
-        able = {"chat": chats, "tools": tools}
+        able = {"chat": chats, "tools": tools, "image": images and chats, "window": windows}
         self._weights = {kind: weight for kind, weight in _WEIGHTS.items() if able.get(kind, True)}
         self._tokens_per_word = len(tokenize(" ".join(_WORDS))) / len(_WORDS)
         # Drawn from these few tokens, an answer is full of split characters and of half-finished stop strings.
@@ -70,6 +90,12 @@ class Workload:
             text = f"{self._text(shared, _SHARED_TOKENS)} {text}"
         if kind == "chat":
             options["messages"] = [{"role": "user", "content": self._text(rng, rng.randint(100, 330))}]
+        elif kind == "image":
+            # After a few leads, the same few pictures: so that they are found in caches, and lie across a page's end.
+            lead = self._text(random.Random(f"{self._seed}/lead/{rng.randrange(2)}"), 215)
+            pictures = [_picture(rng.randrange(_PICTURES)) for _ in range(rng.randint(1, 2))]
+            parts = [{"type": "text", "text": lead}, *pictures, {"type": "text", "text": text}]
+            options["messages"] = [{"role": "user", "content": parts}]
         elif kind == "tools":
             options |= {"messages": [{"role": "user", "content": text}], "tools": TOOLS, "tool_choice": "required"}
             options |= {"parallel_tool_calls": False, "max_tokens": 160}
@@ -83,7 +109,9 @@ class Workload:
             options |= {"n": rng.randint(2, 3), "temperature": 1.0}
         elif kind == "essay":  # it outgrows the room that it was admitted with, which leads to preemption
             options |= {"max_tokens": rng.randint(130, 300), "ignore_eos": True}
-        ask = Ask(kind, options, follow_ups=rng.randint(1, 2) if kind == "chat" else 0)
+        elif kind == "window":
+            options |= {"window": rng.randint(40, 96), "keep": rng.randint(0, 8), "max_tokens": 200, "ignore_eos": True}
+        ask = Ask(kind, options, follow_ups=rng.randint(1, 2) if kind in ("chat", "image") else 0)
         if (luck := rng.random()) < 0.1:
             stall_s = rng.uniform(0.3, 2.0) if luck < 0.04 else 0.0
             return replace(ask, mischief_after=rng.randrange(8), stall_s=stall_s, cancels=luck > 0.03)

@@ -35,8 +35,11 @@ class Reason(StrEnum):
     NEIGHBOUR_RESET = "neighbour_reset"
     SLOW_READER = "slow_reader"
     NO_CHECKPOINT = "no_checkpoint"
+    NO_DRAFT_STATE = "no_draft_state"
+    WINDOW_REBUILT = "window_rebuilt"
     # The request cannot go on anywhere.
     GRAMMAR_FAILED = "grammar_failed"
+    BAD_IMAGE = "bad_image"
 
 
 class Fault(Exception):

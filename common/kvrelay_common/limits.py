@@ -7,6 +7,10 @@ HEARTBEAT_S = 0.5
 ASSUMED_LINK_BYTES_PER_S = 110e6
 # Of one worker's cached pages, a coordinator knows this many.
 MAX_INDEXED_PAGES = 65536
+# The repeat penalty looks this far back.
+REPEAT_WINDOW_TOKENS = 64
+# The length of an answer that has no limit.
+ENDLESS_TOKENS = (1 << 31) - 1
 # A slot is granted only with room for this much of its answer, or a full pool would preempt it at once.
 _HEADROOM_TOKENS = 64
 

@@ -1,18 +1,20 @@
-"""The page grid and its keys. Equal keys mean equal fingerprint, cache salt and tokens, back to the prompt's start."""
+"""The page grid and its keys. Equal keys mean equal fingerprint, cache salt and tokens, back to the prompt's start.
+
+A page holds the cells between the last cuts at or below its two ends. So a tile belongs to the page in which it ends.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NewType
 
 import numpy as np
 from blake3 import blake3
-from numpy.typing import NDArray
+
+from kvrelay_common.cuts import Cuts
+from kvrelay_common.cuts import Position as Position
+from kvrelay_common.cuts import Tokens as Tokens
 
 PAGE_TOKENS = 256
 KEY_BYTES = 16
 
-Tokens = NDArray[np.int32]
-# Where a token sits for the model. For text it equals the count of tokens before it, but it is not that count.
-Position = NewType("Position", int)
 START = Position(0)
 
 
@@ -52,12 +54,13 @@ class Chain:
 
     def __init__(self, fingerprint: bytes, salt: str, tokens: Sequence[int] | Tokens) -> None:
         self.tokens: Tokens = np.array(tokens, dtype=np.int32)
+        self.cuts = Cuts(self.tokens)
         # Entry i is the key of the first i whole pages.
         self._keys = [blake3(fingerprint + salt.encode()).digest(KEY_BYTES)]
         self.extend(())
 
     def extend(self, tokens: Sequence[int]) -> None:
-        """Other threads may go on reading the keys that there were before."""
+        """By text. Other threads may go on reading the keys that there were before."""
         self.tokens = np.concatenate([self.tokens, as_tokens(tokens)])
         for end in range(len(self._keys) * PAGE_TOKENS, len(self.tokens) + 1, PAGE_TOKENS):
             self._keys.append(child_key(self._keys[-1], self.tail(end)))

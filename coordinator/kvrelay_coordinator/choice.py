@@ -6,14 +6,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
+from kvrelay_common.pages import as_tokens
 from kvrelay_coordinator.core.need import Need
+from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.tracing import Tracer
+from kvrelay_coordinator.core.window import Window
+from kvrelay_coordinator.core.workers import WorkerView
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.output import Transcript
+from kvrelay_coordinator.preparer import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -34,31 +42,49 @@ class Admitted:
     started_s: float
     outbox: Outbox
     counters: Counters
+    window: Window | None
 
 
 class Choice:
-    def __init__(self, admitted: Admitted, index: int, need: Need, prepared: wpb.PrepareResponse, n: int) -> None:
-        self.admitted, self.index, self.need, self._prepared, self._n = admitted, index, need, prepared, n
+    def __init__(self, admitted: Admitted, index: int, need: Need, prepared: Prepared, n: int) -> None:
+        self.admitted, self.index, self.need, self._n = admitted, index, need, n
+        self._prepared, self._images, self._prompt = prepared.response, prepared.images, need.prompt
         request = admitted.request
         tools = request.prompts[index // n].chat.tools
-        self._transcript = Transcript(prepared.output, request.stop, tools, f"{admitted.started.request_id}-{index}")
+        self._transcript = Transcript(
+            self._prepared.output, request.stop, tools, f"{admitted.started.request_id}-{index}"
+        )
         self._accepted: list[int] = []
         self.tracer = Tracer(need.prompt.n_tokens, admitted.started_s, time.monotonic())
         self.finished = False
 
-    def work(self, coordinator_id: str, fingerprint: bytes) -> wpb.Work:
+    def fit_window(self) -> None:
+        """Before an attempt: if the tokens so far have outgrown the window, what is left of them is the new prompt."""
+        need, window = self.need, self.admitted.window
+        if not window or need.prompt.n_tokens + need.accepted_tokens - need.covered_tokens <= window.size:
+            return
+        tokens = np.concatenate([self._prompt.tokens, as_tokens(self._accepted)])
+        need.prompt, need.covered_tokens = PromptKeys(window.fit(tokens), need.prompt.salt), need.accepted_tokens
+        need.warm.clear()
+        if not self._accepted:
+            self.tracer.trace.dropped_tokens = len(tokens) - need.prompt.n_tokens
+        self.fall_back(Fault(Reason.WINDOW_REBUILT, f"from {need.prompt.n_tokens} of {len(tokens)} tokens"), "")
+
+    def work(self, coordinator_id: str, reader: WorkerView) -> wpb.Work:
         return wpb.Work(
             request_id=self.admitted.started.request_id,
             coordinator_id=coordinator_id,
-            fingerprint=fingerprint,
+            fingerprint=reader.fingerprint,
+            kin=reader.report.kin,
             cache_salt=self.need.prompt.salt,
-            prompt=self._prepared.tokens,
+            prompt=self.need.prompt.tokens.tolist(),
+            images=self._images,
             cold=self.need.cold,
-            last_turn_tokens=self._prepared.last_turn_tokens,
+            last_turn_tokens=self._prepared.last_turn_tokens if self.need.prompt is self._prompt else 0,
         )
 
     def opening(self, work: wpb.Work, *, local: bool) -> wpb.DecodeOpen:
-        request = self.admitted.request
+        request, window, tail = self.admitted.request, self.admitted.window, self._prompt.tokens[-REPEAT_WINDOW_TOKENS:]
         opening = wpb.DecodeOpen(
             work=work,
             accepted=self._accepted,
@@ -69,6 +95,9 @@ class Choice:
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             grammar=self._prepared.grammar,
             local=local,
+            window=pb.Window(size=window.size, keep=window.keep) if window else None,
+            covered_tokens=self.need.covered_tokens,
+            prompt_tail=tail[tail >= 0].tolist(),
             reasoning_limit=self._prepared.reasoning_limit if self._prepared.HasField("reasoning_limit") else None,
         )
         opening.sampling.MergeFrom(request.sampling)
@@ -88,6 +117,8 @@ class Choice:
         outbox = self.admitted.outbox
         for token in tokens:
             delta = outbox.delta_for_token(self.index)
+            if token.drafted or token.accepted:
+                self.tracer.speculated(token)
             if token.HasField("logprobs"):
                 delta.logprobs.append(token.logprobs)
             if reason := self._add(token, delta):
@@ -118,7 +149,8 @@ class Choice:
         """No fallback is silent: each goes to the trace, the log and a counter."""
         self.tracer.fallback(fault, worker)
         self.admitted.counters.fallbacks[fault.reason] += 1
-        level = logging.INFO if fault.reason is Reason.REBALANCED else logging.WARNING
-        log.log(
-            level, "request %s, choice %d, worker %s: %s", self.admitted.started.request_id, self.index, worker, fault
-        )
+        # A grammar's error may quote the request.
+        told = fault.reason if fault.reason is Reason.GRAMMAR_FAILED else fault
+        level = logging.INFO if fault.reason in (Reason.REBALANCED, Reason.WINDOW_REBUILT) else logging.WARNING
+        request_id = self.admitted.started.request_id
+        log.log(level, "request %s, choice %d, worker %s: %s", request_id, self.index, worker or "none", told)

@@ -26,7 +26,7 @@ class CoordinatorConfig:
     worker_timeout: float = 4.0
     max_failures: int = 5
     window: int = 0
-    keep: int = 0
+    keep: int = 4
     image_hosts: tuple[str, ...] = ()
 
     def check(self) -> None:

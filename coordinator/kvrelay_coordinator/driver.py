@@ -31,12 +31,11 @@ class Driver:
         self._fleet, self._dispatcher, self._choice, self._placement = fleet, dispatcher, choice, placement
         self._plan = plan = placement.plan
         self._decode = fleet.connections[plan.decode.address]
-        fingerprint, prompt = plan.decode.fingerprint, choice.need.prompt
-        self._work = choice.work(fleet.coordinator_id, fingerprint)
+        self._work = choice.work(fleet.coordinator_id, plan.reader)
         self._work.source_address = plan.source.peer_address if plan.source else ""
         self._work.max_gap_s = dispatcher.policy.max_gap_s
-        expected = Expected(fingerprint, prompt.n_tokens, prompt.under(fingerprint).pages[-1])
-        self._attempt = Attempt(expected, remote=plan.prefill is not None)
+        expected = Expected.of(choice.need.prompt, plan.reader.fingerprint)
+        self._attempt = Attempt(expected, remote=plan.prefill is not None, may_go_local=plan.may_go_local)
         self._commands: asyncio.Queue[wpb.DecodeRequest | None] = asyncio.Queue()
         self._outcome: asyncio.Future[Abort | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
@@ -45,6 +44,8 @@ class Driver:
     async def run(self) -> Abort | None:
         """Returns None when the choice is finished. Either way, and when cancelled, both workers are let go."""
         opening = self._choice.opening(self._work, local=self._plan.prefill is None)
+        if not self._plan.may_go_local:
+            del opening.work.images[:]
         self._commands.put_nowait(wpb.DecodeRequest(open=opening))
         call = self._decode.stub.Decode(self._command_stream())
         reader = self._spawn(self._read(Side.DECODE, self._decode, call, self._on_decode))
@@ -122,7 +123,7 @@ class Driver:
             return
         kind = event.WhichOneof("event")
         if kind == "grant":
-            self._choice.tracer.granted(self._plan, time.monotonic())
+            self._choice.tracer.granted(self._plan, self._choice.need.prompt.n_tokens, time.monotonic())
             self._placement.move = self._move
             if self._plan.fallback:
                 self._choice.fall_back(self._plan.fallback, self._plan.decode.id)

@@ -3,24 +3,17 @@
 import asyncio
 import itertools
 import logging
-import random
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
 
-import grpc
 from blake3 import blake3
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from kvrelay.errors import (
-    AttemptsExhaustedError,
     InvalidRequestError,
     KvrelayError,
     OverloadedError,
-    UnavailableError,
-    from_rpc_error,
 )
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
@@ -28,21 +21,18 @@ from kvrelay_common.process import cancel
 from kvrelay_coordinator.choice import Admitted, Choice, Counters
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core import catalog, validation
-from kvrelay_coordinator.core.catalog import Pin
 from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.prompt import PromptKeys
+from kvrelay_coordinator.core.window import Window, window_of
 from kvrelay_coordinator.dispatcher import Dispatcher
-from kvrelay_coordinator.fleet import Fleet, WorkerLostError
+from kvrelay_coordinator.fleet import Fleet
 from kvrelay_coordinator.outbox import Outbox
+from kvrelay_coordinator.preparer import Preparer
 from kvrelay_coordinator.runner import Runner
 from kvrelay_coordinator.saved_state import SavedState
 from kvrelay_coordinator.status import describe_cluster
 
-if TYPE_CHECKING:
-    from kvrelay.v1.worker_pb2_grpc import WorkerServiceAsyncStub
-
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Generation:
@@ -65,6 +55,7 @@ class Relay:
     def __init__(self, config: CoordinatorConfig, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
         self._dispatcher = Dispatcher(fleet, config)
+        self._preparer = Preparer(config, fleet)
         self._counters = Counters()
         self._numbers = itertools.count()
         self._saved = SavedState(fleet, self._dispatcher, self._numbers)
@@ -86,16 +77,16 @@ class Relay:
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._admission():
-            pin = await self._pin(request.model)
+            pin = await self._preparer.pin(request.model)
             options = {
                 name: getattr(request, name) for name in ("add_special", "parse_special") if request.HasField(name)
             }
-            prepared = await self._prepare(pin, wpb.PrepareRequest(prompt=request.prompt, **options))
-        return pb.TokenizeResponse(tokens=prepared.tokens)
+            prepared = await self._preparer.prepare(pin, wpb.PrepareRequest(prompt=request.prompt, **options))
+        return pb.TokenizeResponse(tokens=prepared.response.tokens)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         with self._admission():
-            spelled = await self._spell(await self._pin(request.model), list(request.tokens))
+            spelled = await self._preparer.spell(await self._preparer.pin(request.model), list(request.tokens))
         return pb.DetokenizeResponse(text=spelled.text, pieces=[token.piece for token in spelled.tokens])
 
     async def save_state(
@@ -104,18 +95,18 @@ class Relay:
         as_generate = pb.GenerateRequest(prompts=[request.prompt], cache_salt=request.cache_salt)
         validation.check_request(as_generate)
         with self._admission():
-            pin = await self._pin(request.model)
-            prepared = await self._prepare(pin, wpb.PrepareRequest(prompt=request.prompt))
-            validation.token_budget(as_generate, request.prompt, len(prepared.tokens), pin.context_tokens)
-            need = Need(pin, PromptKeys(prepared.tokens, request.cache_salt), 1, local_only=True)
-            await self._saved.save(need, prepared.last_turn_tokens, write)
+            pin = await self._preparer.pin(request.model)
+            prepared = await self._preparer.prepare(pin, wpb.PrepareRequest(prompt=request.prompt))
+            keys = PromptKeys(prepared.response.tokens, request.cache_salt)
+            validation.token_budget(as_generate, request.prompt, keys.n_tokens, pin.context_tokens)
+            await self._saved.save(Need(pin, keys, 1, local_only=True, projector=prepared.projector), prepared, write)
 
     async def load_state(self, records: AsyncIterator[pb.StateRecord]) -> pb.LoadStateResponse:
         first = await anext(records, pb.StateRecord())
         if not first.HasField("header"):
             raise InvalidRequestError("saved state must start with its header", field="state")
         with self._admission():
-            await self._wait_for(lambda: self.is_ready or None)
+            await self._preparer.wait_for(lambda: self.is_ready or None)
             return await self._saved.load(self._saved.need_for(first.header), records)
 
     @asynccontextmanager
@@ -178,8 +169,9 @@ class Relay:
         started_s = time.monotonic()
         validation.check_request(request)
         earlier = request.resume.started
-        pin = await self._pin(earlier.model or request.model, earlier.weights)
+        pin = await self._preparer.pin(earlier.model or request.model, earlier.weights)
         validation.check_bias_tokens(request.sampling, pin.n_vocab)
+        window = window_of(request.window, Window(self._config.window, self._config.keep), pin)
         started = pb.Started(
             request_id=earlier.request_id or secrets.token_hex(12), model=pin.model, weights=pin.weights
         )
@@ -192,65 +184,32 @@ class Relay:
         n = validation.choices_per_prompt(request)
         indexes = set(range(len(request.prompts) * n)) - set(request.resume.finished)
         outbox = Outbox(len(indexes), 1 + request.HasField("logprobs") + request.logprobs)
-        admitted, choices = Admitted(request, started, started_s, outbox, self._counters), []
+        admitted, choices = Admitted(request, started, started_s, outbox, self._counters, window), []
         digest = blake3()
         for number, prompt in enumerate(request.prompts):
-            prepared = await self._prepare(pin, wpb.PrepareRequest(prompt=prompt, constraint=request.constraint))
-            max_tokens = validation.token_budget(request, prompt, len(prepared.tokens), pin.context_tokens)
-            started.prompt_tokens.append(len(prepared.tokens))
-            keys = PromptKeys(prepared.tokens, request.cache_salt)
+            prepared = await self._preparer.prepare(
+                pin, wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
+            )
+            keys = PromptKeys(prepared.response.tokens, request.cache_salt)
+            if window:
+                max_tokens = validation.token_budget(
+                    request, prompt, min(keys.n_tokens, window.size), max(pin.rotation_tokens, window.size + 1)
+                )
+            else:
+                max_tokens = validation.token_budget(request, prompt, keys.n_tokens, pin.context_tokens)
+            started.prompt_tokens.append(keys.n_tokens)
             digest.update(keys.under(pin.weights.encode()).pages[-1])
             for index in sorted(indexes.intersection(range(number * n, (number + 1) * n))):
-                choices.append(Choice(admitted, index, Need(pin, keys, max_tokens), prepared, n))
+                need = Need(
+                    pin, keys, max_tokens, window_tokens=window.size if window else 0, projector=prepared.projector
+                )
+                choices.append(Choice(admitted, index, need, prepared, n))
                 if index in request.resume.delivered:
-                    choices[-1].replay((await self._spell(pin, list(request.resume.delivered[index].ids))).tokens)
+                    choices[-1].replay(
+                        (await self._preparer.spell(pin, list(request.resume.delivered[index].ids))).tokens
+                    )
+                choices[-1].fit_window()
         started.prompts_digest = digest.hexdigest(16)
         if earlier.prompts_digest not in ("", started.prompts_digest):
             raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
         return admitted, choices
-
-    async def _pin(self, model: str, weights: str = "") -> Pin:
-        return await self._wait_for(lambda: catalog.pin(model, weights, self._fleet.views))
-
-    async def _wait_for(self, look: Callable[[], T | None]) -> T:
-        try:
-            async with asyncio.timeout(self._config.worker_wait):
-                while (found := look()) is None:
-                    await self._fleet.changed()
-                return found
-        except TimeoutError:
-            states = ", ".join(f"{view.id or view.address} is {view.state}" for view in self._fleet.views[:8])
-            raise UnavailableError(f"no worker was ready within {self._config.worker_wait:g} s: {states}") from None
-
-    async def _prepare(self, pin: Pin, request: wpb.PrepareRequest) -> wpb.PrepareResponse:
-        request.weights = pin.weights
-        return await self._ask_any(pin, lambda stub: stub.Prepare(request))
-
-    async def _spell(self, pin: Pin, tokens: list[int]) -> wpb.SpellResponse:
-        return await self._ask_any(pin, lambda stub: stub.Spell(wpb.SpellRequest(weights=pin.weights, tokens=tokens)))
-
-    async def _ask_any(
-        self, pin: Pin, start: Callable[["WorkerServiceAsyncStub"], grpc.aio.UnaryUnaryCall[Any, T]]
-    ) -> T:
-        async def ask() -> T:
-            await self._pin(pin.model, pin.weights)
-            # Decode workers first: they define the model, should its workers have different chat templates.
-            view = min(
-                (view for view in self._fleet.views if view.ready and pin.covers(view)),
-                key=lambda view: (view.role == "prefill", view.slots_taken, random.random()),
-            )
-            worker = self._fleet.connections[view.address]
-            return await worker.ask(start(worker.stub))
-
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(WorkerLostError),
-            stop=stop_after_attempt(self._config.max_failures),
-            wait=wait_random_exponential(multiplier=0.05, max=1),
-            reraise=True,
-        )
-        try:
-            return await retrying(ask)
-        except WorkerLostError as error:
-            raise AttemptsExhaustedError(f"workers keep failing while they read this request: {error}") from None
-        except grpc.aio.AioRpcError as error:
-            raise from_rpc_error(error) from None

@@ -13,6 +13,7 @@ from kvrelay_coordinator.choice import Choice
 from kvrelay_coordinator.core.attempt import Phase, Side
 from kvrelay_coordinator.core.queue import Placement, Ticket
 from kvrelay_coordinator.core.recovery import Recovery
+from kvrelay_coordinator.core.workers import WorkerView
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.driver import Driver
 from kvrelay_coordinator.fleet import Connection, Fleet, WorkerLostError
@@ -64,16 +65,17 @@ class Runner:
         finally:
             dispatcher.free(placement)
         if must_evict:
-            await asyncio.gather(*map(self._evict, self._fleet.connections.values()))
+            await asyncio.gather(*(self._evict(worker, plan.reader) for worker in self._fleet.connections.values()))
         if abort.fault.reason is Reason.SLOW_READER:
             await choice.admitted.outbox.drained.wait()
+        choice.fit_window()
         return False
 
-    async def _evict(self, worker: Connection) -> None:
+    async def _evict(self, worker: Connection, reader: WorkerView) -> None:
         need = self.choice.need
-        if need.pin.covers(worker.view):
+        if need.pin.reaches(worker.view):
+            fingerprints = {worker.view.fingerprint, reader.fingerprint}
+            keys = [key for fingerprint in fingerprints for key in need.prompt.under(fingerprint).pages]
             # A worker that misses this finds the same fault itself, and evicts the pages then.
             with suppress(WorkerLostError, grpc.aio.AioRpcError):
-                await worker.ask(
-                    worker.stub.Evict(wpb.EvictRequest(keys=need.prompt.under(worker.view.fingerprint).pages))
-                )
+                await worker.ask(worker.stub.Evict(wpb.EvictRequest(keys=keys)))

@@ -29,6 +29,7 @@ from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.queue import Ticket
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Connection, Fleet, describe
+from kvrelay_coordinator.preparer import Prepared
 
 T = TypeVar("T")
 
@@ -93,10 +94,11 @@ class SavedState:
             self._dispatcher.abandon(ticket, placing)
             self._dispatcher.dispatch()
 
-    async def save(self, need: Need, last_turn_tokens: int, write: Callable[[pb.StateRecord], Awaitable[None]]) -> None:
+    async def save(self, need: Need, prepared: Prepared, write: Callable[[pb.StateRecord], Awaitable[None]]) -> None:
         while True:
             async with self._slot(need) as (worker, work, calls):
-                work.last_turn_tokens = last_turn_tokens
+                work.last_turn_tokens = prepared.response.last_turn_tokens
+                work.images.extend(prepared.images)
                 calls.append(call := worker.stub.Prefill(wpb.PrefillRequest(work=work)))
                 parts = worker.view.report.status.fingerprint
                 header = pb.StateHeader(
@@ -194,7 +196,7 @@ async def _commit(
 ) -> pb.LoadStateResponse:
     assert need.fingerprint is not None
     n_tokens = need.prompt.n_tokens
-    expected = Expected(need.fingerprint, n_tokens, need.prompt.under(need.fingerprint).pages[-1])
+    expected = Expected.of(need.prompt, need.fingerprint)
     while (event := await anext(events, None)) and not event.HasField("fault"):
         if event.HasField("receipt"):
             if problem := disagreement(expected, lease, manifest, event.receipt):

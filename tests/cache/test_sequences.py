@@ -72,7 +72,7 @@ def test_any_sequence_of_operations(rig, tiny, tmp_path, family):
 def test_pages_of_a_hybrid_are_read_without_its_recurrent_state(tiny):
     """With 60 MiB of recurrent state, all that is read for a handoff stays within twice the state."""
     engine = Engine(Weights([tiny("qwen35", state=1408)]), "digest", EngineOptions(slots=1, threads=1, ctx=512))
-    context, read_bytes = engine._memories[0].context, []
+    context, read_bytes = engine.context, []
     read = context.read
     context.read = lambda *args, **options: (blob := read(*args, **options), read_bytes.append(len(blob)))[0]
     engine.evaluate([Run(0, [5] * 16, 0, False)])

@@ -29,6 +29,8 @@ def test_a_minute_of_chaos(tmp_path):
     assert report["faults"] >= 30
     assert report["checked_tokens"] > report["requests"] > report["cancelled"]
     assert report["handoffs"] and report["cache_hits"]
+    assert report["drafted"] > report["accepted"] > 0
+    assert report["requests_by_kind"]["image"] and report["requests_by_kind"]["window"]
     assert {KINDS[kind].lane for kind in report["pauses"]} == {"process", "network", "state"}
     assert len(report["memory"]) == 7
     assert report["command"] == "kvrelay chaos --seed=1 --duration=45.0 --faults=30"

@@ -18,7 +18,7 @@ from kvrelay_coordinator.core.attempt import (
     StartPrefill,
 )
 
-EXPECTED = Expected(b"fingerprint", 300, b"key")
+EXPECTED = Expected(b"fingerprint", 300, 300, b"key")
 STATE = {
     "fingerprint": b"fingerprint",
     "n_tokens": 300,

@@ -10,7 +10,7 @@ from kvrelay_common.limits import MAX_INDEXED_PAGES
 from kvrelay_coordinator.core.catalog import Pin
 from kvrelay_coordinator.core.directory import Directory
 from kvrelay_coordinator.core.need import Need
-from kvrelay_coordinator.core.planner import Policy
+from kvrelay_coordinator.core.planner import Policy, Wait
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.queue import Queue, Ticket
 from kvrelay_coordinator.core.workers import Backoff, Claim
@@ -149,3 +149,32 @@ def test_in_simulation_auto_beats_a_fixed_pair_and_keeps_the_budget():
     assert auto["tokens_per_s"] > fixed["tokens_per_s"]
     assert auto["first_token_p50_s"] < fixed["first_token_p50_s"]
     assert fixed["worst_gap_ms"] < auto["worst_gap_ms"] <= 250
+
+
+def test_images_go_to_a_worker_with_the_projector():
+    directory = fleet("prefill", "decode")
+    prefill, decode = directory.views
+    wanted = need(50)
+    wanted.projector = prefill.report.projector = "p"
+    assert chosen(directory, wanted) == ("prefill-0", "decode-1", "needs_projector")
+    assert not directory.plan(wanted, AUTO, 0).may_go_local
+    queue_prompts(prefill, 8)
+    assert directory.plan(wanted, AUTO, 0) is Wait.FOR_ROOM
+    prefill.claims.clear()
+    wanted.local_only = prefill.report.pinned = True
+    assert chosen(directory, wanted) == (None, "prefill-0", "only_reader")
+    prefill.lost()
+    assert directory.plan(wanted, AUTO, 0) is Wait.FOR_WORKER
+    decode.report.projector = "p"
+    assert chosen(directory, wanted)[:2] == (None, "decode-1")
+
+
+def test_a_cap_keeps_long_prompts_off_a_slow_worker_even_while_it_is_idle():
+    directory = fleet("prefill", "decode")
+    prefill, decode = directory.views
+    queue_prompts(prefill, 4)
+    assert chosen(directory, need(2000)) == (None, "decode-1", "local_is_sooner")
+    decode.report.max_prefill_tokens = 1000
+    assert chosen(directory, need(2000)) == ("prefill-0", "decode-1", "prefill_cap")
+    hold(decode, wanted := need(2000), 1536)  # what counts is the rest
+    assert chosen(directory, wanted)[:2] == (None, "decode-1")

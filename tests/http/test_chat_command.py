@@ -44,7 +44,7 @@ def test_an_overlong_conversation_says_what_to_do(pair):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(pair):
-    pair.decode.faults.hold("slow", 0.05)
+    pair.decode.faults.hold("slow", 0.5)
     keyboard, terminal = pty.openpty()
     arguments = command(pair, "--temperature", "0", "--max-tokens", "30")
     with subprocess.Popen(arguments, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as chat:

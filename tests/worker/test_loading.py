@@ -106,17 +106,8 @@ def test_resident_memory_of_each_family(tiny, family):
     assert_near_resident(tiny(family, width=1024), 2048, 2048)
 
 
-def test_the_estimate_covers_an_mtp_head_and_its_context(tmp_path):
-    model = tiny_models._Builder(tmp_path / "mtp.gguf", "qwen35", 0, 64, 16)
-    model.vocabulary(tiny_models.CHAT_TEMPLATE)
-    tiny_models.FAMILIES["qwen35"](model)
-    model.writer.kv_data[0]["qwen35.block_count"].value = 5
-    model.writer.add_nextn_predict_layers(1)
-    model.attention(4, gated=True, qk_gain=1.0)
-    model.feed_forward(4, "post_attention_norm", "nextn.enorm", "nextn.hnorm")
-    model.tensor("blk.4.nextn.eh_proj.weight", 128, 64)
-    model.finish()
-    options, paths = EngineOptions(4, 1, 4096, draft_tokens=4), [tmp_path / "mtp.gguf"]
+def test_the_estimate_covers_an_mtp_head_and_its_context(tiny):
+    options, paths = EngineOptions(4, 1, 4096, draft_tokens=4), [tiny("qwen35", mtp=True)]
     estimate = needs_of(Weights(paths, mtp=True, dry=True), options, mtp=True)["CPU"]
     weights = Weights(paths, mtp=True)
     shape = lay_out(weights, options).shape
@@ -271,7 +262,7 @@ def test_batch_sizes_reach_llama_cpp(tiny, family, settings, sizes):
         ({"batch_size": 63}, "--batch-size 63 is below 64"),
         ({"batch_size": 64, "slots": 65}, "--batch-size 64 is below 65"),
         ({"exact": True, "ubatch_size": 128}, "--exact evaluates 256"),
-        ({"speculate": "ngram", "draft_max": 8, "ubatch_size": 9}, "raise --ubatch-size to 10"),
+        ({"speculate": "ngram", "draft_max": 8, "ubatch_size": 5}, "raise --ubatch-size to 6"),
         ({"flash_attn": "off", "cache_type_v": "q8_0"}, "needs --flash-attn on"),
         ({"rope_scale": 2.0, "rope_freq_scale": 0.5}, "one or the other"),
         ({"mlock": True, "load_mode": "dio"}, "one or the other"),

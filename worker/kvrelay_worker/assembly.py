@@ -7,14 +7,21 @@ from pathlib import Path
 
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.drafting import draft_files, load_drafter
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.projector import Projector
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.images.vision import Vision
+from kvrelay_worker.kinship import Kinship
 from kvrelay_worker.loading import MakeEngine, load_engine
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
 from kvrelay_worker.scheduler.jobs import Event, Job
 from kvrelay_worker.scheduler.scheduler import Scheduler
+from kvrelay_worker.scheduler.speculation import Speculation
 from kvrelay_worker.scheduler.thread import EngineThread
+from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.disk import Disk
@@ -38,12 +45,29 @@ def assemble(
     dispatch: Callable[[list[tuple[Job, Event]], bool], None],
 ) -> Runtime:
     make_prompter = prompter_maker(config)
+    if config.state_group and config.exact:
+        raise ModelError("--state-group mixes the state of different weights, so it cannot go with --exact")
     disk = Disk(Path(config.cache_dir).expanduser(), config.role, config.cache_disk) if config.cache_dir else None
-    files = models.resolve(config.model)
-    engine = load_engine(config, files, parts.engine)
+    draft, files = draft_files(config), models.resolve(config.model)
+    mmproj = models.resolve_projector(config.mmproj, config.model)
+    engine = load_engine(config, files, parts.engine, beside=[*(draft.paths if draft else ()), *filter(None, [mmproj])])
+    units = Units(engine, load_drafter(config, engine, draft))
     cache = Cache(config.cache_ram, disk)
-    archive = Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints))
-    watchdog = Watchdog(config.hang_timeout, engine.step_s)
-    publish = functools.partial(thread.post, dispatch)
-    scheduler = Scheduler(engine, cache, archive, watchdog, publish, config.stream_interval_ms / 1000)
-    return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, make_prompter(engine.weights))
+    scheduler = Scheduler(
+        units,
+        cache,
+        Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
+        Watchdog(config.hang_timeout, engine.step_s),
+        functools.partial(thread.post, dispatch),
+        config.stream_interval_ms / 1000,
+        Speculation(engine, units.drafter, config.draft_min) if config.speculate else None,
+    )
+    prompter, kinship = make_prompter(engine.weights), Kinship(units, config.state_group)
+    vision = _load_vision(config, engine, mmproj) if mmproj else None
+    return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
+
+
+def _load_vision(config: WorkerConfig, engine: Engine, path: Path) -> Vision:
+    threads, micro_batch_tokens = config.threads_batch or config.threads, engine.context.shape.micro_batch_tokens
+    digest = models.weights_digest(models.ModelFiles(path.name, (path,)))
+    return Vision(Projector(path, digest, engine.weights, threads, config.image_max_tokens, micro_batch_tokens))

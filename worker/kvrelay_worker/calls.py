@@ -11,10 +11,12 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_common.process import cancel
 from kvrelay_worker.engine.vocabulary import Vocabulary
+from kvrelay_worker.images.vision import image_ends
 from kvrelay_worker.prefill import start_prefill
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.sampling import open_sampler
-from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Job, Recomputed, Sampled
+from kvrelay_worker.scheduler import rotation
+from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Job, Recomputed, Sampled, Window
 from kvrelay_worker.state.sections import CHECKPOINT, PAGE, Section
 from kvrelay_worker.transfer.frames import Encoder
 from kvrelay_worker.transfer.receiver import Inbox
@@ -28,6 +30,8 @@ def add_token(tokens: "wpb.Tokens | wpb.SpellResponse", vocabulary: Vocabulary, 
     added = tokens.tokens.add(
         id=token, piece=vocabulary.piece(token), control=token in vocabulary.control, end=token in vocabulary.ends
     )
+    if sampled.drafted or sampled.accepted:
+        added.drafted, added.accepted = sampled.drafted, sampled.accepted
     if sampled.logprobs:
         chosen, *top = (
             pb.Logprob(token=id_, piece=vocabulary.piece(id_), logprob=value, control=id_ in vocabulary.control)
@@ -37,19 +41,23 @@ def add_token(tokens: "wpb.Tokens | wpb.SpellResponse", vocabulary: Vocabulary, 
 
 
 class _Call:
-    def __init__(self, runtime: Runtime, work: wpb.Work, accepted: Sequence[int] = ()) -> None:
+    def __init__(
+        self, runtime: Runtime, work: wpb.Work, accepted: Sequence[int] = (), *, receiving: bool = False
+    ) -> None:
         """Raises a Fault or an InvalidRequestError for work that this worker must not start."""
-        if work.fingerprint != runtime.engine.fingerprint_digest:
-            raise Fault(Reason.FINGERPRINT_MISMATCH, "the worker now has another model or other settings")
+        units = runtime.kinship.units_for(work, receiving=receiving)
         if not work.prompt:
             raise InvalidRequestError("the prompt is empty", field="prompt")
         tokens = [*work.prompt, *accepted]
-        runtime.engine.vocabulary.check(tokens, "prompt")
+        # Only the prompt can have an image's cells, and not at its end.
+        runtime.engine.vocabulary.check([max(max(work.prompt), 0), *tokens[len(work.prompt) - 1 :]], "prompt")
         self._runtime = runtime
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
         chain = Chain(work.fingerprint, work.cache_salt, tokens)
         self.job = Job(work, tokens, chain, len(work.prompt), self._deliver)
+        self.job.units, self.job.cacheable = units, work.fingerprint == runtime.engine.fingerprint_digest
+        self.job.image_ends = image_ends(chain, work.images)
 
     def _deliver(self, event: Event) -> None:
         self._events.put_nowait(event)
@@ -77,7 +85,7 @@ class _Call:
 
 class DecodeCall(_Call):
     def __init__(self, runtime: Runtime, opening: wpb.DecodeOpen, inboxes: dict[bytes, Inbox]) -> None:
-        super().__init__(runtime, opening.work, opening.accepted)
+        super().__init__(runtime, opening.work, opening.accepted[opening.covered_tokens :], receiving=not opening.local)
         self._opening, self._inboxes = opening, inboxes
 
     async def prepare(self) -> None:
@@ -85,9 +93,11 @@ class DecodeCall(_Call):
         if opening.max_tokens <= len(opening.accepted):
             raise InvalidRequestError("the answer already has max_tokens", field="max_tokens")
         sampler = await open_sampler(self._runtime.engine.vocabulary, self._runtime.prompter.grammars, opening)
-        self.job.answer = Answer(
-            sampler, opening.max_tokens, opening.logprobs if opening.HasField("logprobs") else None
-        )
+        logprobs = opening.logprobs if opening.HasField("logprobs") else None
+        window = Window(opening.window.size, opening.window.keep) if opening.window.size else None
+        if window and (refusal := rotation.reach(self._runtime.engine)[1]):
+            raise InvalidRequestError(f"the model takes no window: {refusal}", field="window")
+        self.job.answer = Answer(sampler, opening.max_tokens - len(opening.accepted), logprobs, window)
 
     async def run(
         self, commands: AsyncIterator[wpb.DecodeRequest], reply: Callable[[wpb.DecodeResponse], Awaitable[None]]
@@ -104,6 +114,9 @@ class DecodeCall(_Call):
                 grant.held_pages = inbox.held_pages
             self._spawn(self._obey(commands))
             await reply(wpb.DecodeResponse(grant=grant))
+            if job.units is not runtime.scheduler.units:
+                detail = "the prefill worker has no --speculate like this one's, so drafts come from n-grams"
+                self._deliver(Recomputed(Fault(Reason.NO_DRAFT_STATE, detail)))
             async for response in self._responses():
                 await reply(response)
             await self._free_slot()
@@ -120,6 +133,8 @@ class DecodeCall(_Call):
                 cache.settle(self.job.staging, publish=True)
                 kept = cache.match(self.job.chain, self.job.n_prompt, self._runtime.reuse)
                 self._deliver(wpb.Committed(cached_tokens=kept.n_tokens))
+            elif command.HasField("prefill_here") and not self.job.cacheable:
+                raise Fault(Reason.FINGERPRINT_MISMATCH, "the slot was leased for another worker's state")
             elif command.HasField("prefill_here") and (inbox := self._inboxes.pop(self.job.lease, None)):
                 await cancel(inbox.priming)
                 self._opening.local, self.job.staging = True, None
@@ -176,17 +191,18 @@ class PrefillCall(_Call):
         try:
             self._spawn(start_prefill(self._runtime, self.job))
             self._spawn(self._send() if self._request.decode_address else self._send_back(reply))
-            while not isinstance(event := await self._events.get(), wpb.Manifest):
-                if isinstance(event, Fault):
-                    await reply(wpb.PrefillResponse(fault=event.to_proto()))
-                    return
+            while not isinstance(event := await self._events.get(), wpb.Manifest | Fault):
                 if isinstance(event, Advanced):
                     await reply(wpb.PrefillResponse(progress=event.progress))
                 elif isinstance(event, Recomputed):
                     await reply(wpb.PrefillResponse(fallback=event.fault.to_proto()))
                 elif isinstance(event, wpb.Sent):
                     await reply(wpb.PrefillResponse(sent=event))
-            await reply(wpb.PrefillResponse(manifest=event))
+            await reply(
+                wpb.PrefillResponse(fault=event.to_proto())
+                if isinstance(event, Fault)
+                else wpb.PrefillResponse(manifest=event)
+            )
             await self._free_slot()
         finally:
             await self._close()

@@ -34,7 +34,7 @@ class Loader:
         if not (0 <= start < self._n_tokens and fits):
             raise Fault(Reason.BAD_FRAME, f"a section ends at token {wire.n_tokens} of {self._n_tokens}")
         header = Header.from_proto(wire, self._job.chain)
-        check_length(self._runtime.engine, header)
+        check_length(self._job, header)
         return header
 
     async def feed(self, section: Section, *, received: bool) -> float:

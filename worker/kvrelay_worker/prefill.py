@@ -1,4 +1,7 @@
-"""Starts a job's prefill from the best state to be had: a peer's, its own cache's, or none."""
+"""Starts a job's prefill from the best state to be had: a peer's, its own cache's, or none.
+
+The images beyond that state are encoded meanwhile.
+"""
 
 import logging
 
@@ -19,6 +22,15 @@ def _note(job: Job, reason: Reason, detail: str) -> None:
 
 
 async def start_prefill(runtime: Runtime, job: Job) -> None:
+    await _restore_best(runtime, job)
+    if job.state is State.PREFILLING and job.chain.cuts.next_tile(job.n_tokens):
+        if runtime.vision is None:
+            raise Fault(Reason.ENGINE_FAILED, "the prompt has an image, and this worker has no projector")
+        async for start, patch in runtime.vision.encode(job.chain, job.work.images, job.n_tokens):
+            await runtime.thread.call(runtime.scheduler.add_patch, job, start, patch)
+
+
+async def _restore_best(runtime: Runtime, job: Job) -> None:
     cache, exact = runtime.cache, runtime.engine.exact
     limit = job.n_prompt if exact else len(job.tokens)
     hit = MISS if job.work.cold else cache.match(job.chain, limit, runtime.reuse)
@@ -32,7 +44,7 @@ async def start_prefill(runtime: Runtime, job: Job) -> None:
             _note(job, Reason.PULL_FAILED, f"from {job.work.source_address}: {fault}")
         hit = cache.match(job.chain, limit, runtime.reuse)
 
-    if hit.shared_tokens - hit.n_tokens >= PAGE_TOKENS:
+    if job.chain.cuts.floor(hit.shared_tokens) - hit.n_tokens >= PAGE_TOKENS:
         job.branch_tokens = hit.shared_tokens  # the next prompt that parts here will find a checkpoint
         if not hit.n_tokens:
             _note(

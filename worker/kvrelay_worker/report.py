@@ -7,6 +7,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.pages import PAGE_TOKENS, short_key
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.runtime import Runtime
+from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.state.cache import PageChanges
 
 
@@ -34,6 +35,7 @@ def describe(
     status.resets, status.evaluated_tokens = scheduler.resets, scheduler.evaluated_tokens
     status.cache_bytes, status.disk_cache_bytes = runtime.cache.ram_bytes, runtime.cache.disk_bytes
     status.open_calls = open_calls
+    rotation_tokens, no_rotation = rotation.reach(engine)
     foreign = [job for job in scheduler.slots.jobs if job.work.coordinator_id != coordinator_id]
     return wpb.WatchResponse(
         status=status,
@@ -46,6 +48,12 @@ def describe(
         pinned=config.pin_role,
         link_bytes_per_s=runtime.links.speeds(),
         caches=runtime.cache.enabled,
+        projector=runtime.vision.name if runtime.vision else "",
+        kin=runtime.kinship.kin,
+        accepts_kin=runtime.kinship.accepted,
+        max_prefill_tokens=config.max_prefill or 0,
+        rotation_tokens=rotation_tokens,
+        no_rotation=no_rotation,
     )
 
 

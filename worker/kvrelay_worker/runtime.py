@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.images.vision import Vision
+from kvrelay_worker.kinship import Kinship
 from kvrelay_worker.prompts import Prompter
 from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.thread import EngineThread
@@ -22,7 +24,9 @@ class Runtime:
     cache: Cache
     links: Links
     prompter: Prompter
+    kinship: Kinship
+    vision: Vision | None
 
     @property
     def reuse(self) -> Reuse:
-        return Reuse(self.engine.needs_checkpoint, self.engine.exact, bool(self.engine.weights.window_tokens))
+        return Reuse(self.scheduler.units.needs_checkpoint, self.engine.exact, bool(self.engine.weights.window_tokens))

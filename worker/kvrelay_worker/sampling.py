@@ -14,4 +14,4 @@ async def open_sampler(vocabulary: Vocabulary, grammars: Grammars, opening: wpb.
     budget = None
     if opening.HasField("reasoning_limit"):
         budget = await asyncio.to_thread(ReasoningBudget, vocabulary, opening.reasoning_limit, opening.accepted)
-    return Sampler(vocabulary, opening.sampling, opening.choice, opening.work.prompt, opening.accepted, matcher, budget)
+    return Sampler(vocabulary, opening.sampling, opening.choice, opening.prompt_tail, opening.accepted, matcher, budget)

@@ -189,10 +189,12 @@ class WorkerService:
                 first = await anext(frames, None)
                 if first is None:
                     raise Fault(Reason.TRUNCATED, "the transfer has no frames")
-                if first.fingerprint != self._loaded().engine.fingerprint_digest:
+                inbox = self._inboxes.get(first.lease)
+                if first.fingerprint != (inbox.fingerprint if inbox else self._loaded().engine.fingerprint_digest):
                     raise Fault(Reason.FINGERPRINT_MISMATCH, "the state comes from another model or other settings")
-                if not (inbox := self._inboxes.pop(first.lease, None)):
+                if inbox is None:
                     raise Fault(Reason.STALE_LEASE, "no slot waits for this lease")
+                del self._inboxes[first.lease]
                 await inbox.receive(first, frames, context.write)
             except Fault as fault:
                 await context.write(wpb.TransferResponse(fault=fault.to_proto()))

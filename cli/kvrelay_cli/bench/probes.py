@@ -23,6 +23,7 @@ from kvrelay_chaos.rig import wait_until
 from kvrelay_cli.bench.servers import CONTEXT_TOKENS, cluster
 from kvrelay_cli.bench.target import BenchError, Target
 from kvrelay_cli.bench.workloads import words
+from kvrelay_cli.sample import sample_messages
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.engine.weights import Weights
 
@@ -32,6 +33,7 @@ _GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 _PAIR: dict[str, dict[str, Any]] = {"prefill": {}, "decode": {}}
 _LONG_TOKENS, _SHORT_TOKENS, _ANSWER_TOKENS = 2048, 256, 128
 _TURNS, _TURN_TOKENS = 7, 24
+_COPIED_CHARS, _LEAD_CHARS = 1200, 260
 _LINK_BYTES_PER_S = 100e6 / 8
 
 
@@ -223,6 +225,39 @@ def http(model: Path) -> Figures:
             yield {"grpc_ms_per_token": grpc_ms, "http_ms_per_token": http_ms, "added_ms_per_token": http_ms - grpc_ms}
 
 
+def speculation(model: Path) -> Figures:
+    """N-gram drafts against none: on a text that the model copies with a change, and on one that it makes up."""
+    passage = sample_messages()[0]["content"][:_COPIED_CHARS].rpartition(".")[0]
+    lead = passage.replace("keeper", "warden")[:_LEAD_CHARS].rpartition(" ")[0]
+    tasks: dict[str, dict[str, Any]] = {
+        # A small model follows an example better than an order.
+        "copy": {
+            "prompt": f"Text:\n{passage}.\n\nThe same text, with keeper changed to warden:\n{lead}",
+            **_GREEDY,
+        },
+        "free": {
+            "messages": [{"role": "user", "content": "Write a story about a lighthouse."}],
+            "ignore_eos": True,
+            "temperature": 0.8,
+        },
+    }
+    with cluster(model, {"both": {}}) as plain, cluster(model, {"both": {"speculate": "ngram"}}) as drafting:
+        for repeat in itertools.count():
+            figures: dict[str, float] = {}
+            for name, task in tasks.items():
+                traces = [
+                    [
+                        node.client.generate(**task, max_tokens=192, seed=repeat * _TURNS + turn).trace
+                        for node in (drafting, plain)
+                    ]
+                    for turn in range(3)
+                ]
+                figures[f"{name}_speed_ratio"] = statistics.median(b.decode_ms / a.decode_ms for a, b in traces)
+                figures[f"{name}_drafted"] = statistics.median(a.drafted for a, _ in traces)
+                figures[f"{name}_accepted"] = statistics.median(a.accepted for a, _ in traces)
+            yield figures
+
+
 PROBES: dict[str, Callable[[Path], Figures]] = {
-    probe.__name__: probe for probe in (handoff, link, arrival, cache, exact, http)
+    probe.__name__: probe for probe in (handoff, link, arrival, cache, exact, http, speculation)
 }

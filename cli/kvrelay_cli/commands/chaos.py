@@ -60,6 +60,7 @@ def _summary(report: "Report", settings: Settings) -> str:
     totals = [
         ["requests", f"{report.requests}: {report.answered} answered, {report.cancelled} cancelled by their clients"],
         ["served", f"{report.handoffs} handoffs, {report.cache_hits} cache hits, {report.stalled} stalled readers"],
+        ["drafts", f"{report.accepted} of {report.drafted} tokens accepted"],
         ["fallbacks", ", ".join(f"{reason} {count}" for reason, count in report.fallbacks.items()) or "none"],
         ["checked", f"{report.checked_tokens} tokens, {standard}"],
         ["faults", f"{report.faults} landed"],
@@ -82,6 +83,12 @@ def _summary(report: "Report", settings: Settings) -> str:
 @options.flag("--model", "A GGUF file or hf:org/repo[:quant]; implies --exact. By default, a tiny model.")
 @options.flag("--family", "The tiny model's architecture.", type=click.Choice(list(FAMILIES)), default=Settings.family)
 @options.flag("--exact", "Run the workers with --exact, and demand the reference's logprobs bit for bit.", is_flag=True)
+@options.flag(
+    "--speculate",
+    "How the workers draft; with draft, the model drafts for itself. By default, ngram unless the run is exact.",
+    type=click.Choice(["off", "ngram", "mtp", "draft"]),
+)
+@options.flag("--mmproj", "The projector of --model, as for a worker. A tiny model has one of its own.")
 @options.flag("--only", "Use only these faults, such as kill,freeze.", type=options.Parsed("name,...", _fault_names))
 @options.flag("--prefill", "Prefill workers.", type=click.IntRange(1, 16), default=Settings.prefill)
 @options.flag("--decode", "Decode workers.", type=click.IntRange(1, 16), default=Settings.decode)

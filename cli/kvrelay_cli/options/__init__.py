@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 from kvrelay_cli.options import answers, llama
-from kvrelay_cli.options.base import ADDRESS, ADDRESSES, SECONDS, SIZE, Parsed, flag, together
+from kvrelay_cli.options.base import ADDRESS, ADDRESSES, SECONDS, SIZE, Parsed, flag, items_of, together
 from kvrelay_cli.options.servers import server
 from kvrelay_coordinator.config import CoordinatorConfig
+from kvrelay_coordinator.core.window import MIN_RECENT_TOKENS
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.models import DEFAULT_MODEL
 
@@ -24,6 +25,22 @@ coordinators = flag("--grpc", "The coordinator, or several.", type=ADDRESSES, de
 engine = together(
     flag("--pin-role", "Take no work of the other role, unless no worker of that role is up.", is_flag=True),
     flag("--alias", "The name that clients call the model. By default, that of its file or repository."),
+    flag(
+        "--max-prefill",
+        "The most prompt tokens that this worker evaluates, while another worker could.",
+        type=click.IntRange(1, 1 << 30),
+    ),
+    flag("--state-group", "Workers with other quantizations of the model may hand off to those of the same group."),
+    flag("--mmproj", "A projector for images: a GGUF file, hf:org/repo or none. By default, the model repository's."),
+    flag("--image-max-tokens", "For models that scale with an image's size.", type=click.IntRange(1, 1 << 20)),
+    flag("--speculate", "Draft tokens ahead, and check them in one step.", metavar="ngram|mtp|draft:MODEL"),
+    flag("--draft-max", "The longest draft.", type=click.IntRange(1, 63), default=WorkerConfig.draft_max),
+    flag(
+        "--draft-min",
+        "Draft this many tokens even where that does not pay.",
+        type=click.IntRange(0, 63),
+        default=WorkerConfig.draft_min,
+    ),
     answers.flags,
     llama.flags,
     flag(
@@ -63,6 +80,13 @@ engine = together(
     ),
 )
 
+
+def _window(text: str) -> int:
+    if 0 != (size := int(text)) < MIN_RECENT_TOKENS:
+        raise ValueError(f"it must be 0 or at least {MIN_RECENT_TOKENS}")
+    return size
+
+
 routing = together(
     flag("--grpc", "Where to serve gRPC.", type=ADDRESS, default=CoordinatorConfig.grpc),
     flag(
@@ -97,6 +121,18 @@ routing = together(
         "Workers that a request may lose in a row, with no new token, before it is stopped.",
         type=click.IntRange(1),
         default=CoordinatorConfig.max_failures,
+    ),
+    flag(
+        "--window",
+        "The rotating window of a request that names none, in tokens. 0 is off.",
+        type=Parsed("n", _window),
+        default=CoordinatorConfig.window,
+    ),
+    flag("--keep", "Leading tokens that a window keeps.", type=click.IntRange(0), default=CoordinatorConfig.keep),
+    flag(
+        "--image-hosts",
+        "Hosts from which requests' images may be fetched, such as cdn.example.com,*.example.org:8443.",
+        type=Parsed("host,...", lambda text: tuple(items_of(text))),
     ),
 )
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.pages import text_position
+from kvrelay_common.pages import Position
+from kvrelay_coordinator.core.prompt import PromptKeys
 
 
 class Side(Enum):
@@ -58,7 +59,7 @@ class Abort(NamedTuple):
     def needs_reset(self) -> bool:
         """The slot may hold state that nobody vouches for."""
         suspect = self.phase is Phase.HANDING_OFF or self.fault.reason is Reason.NON_FINITE_LOGITS
-        return suspect and self.fault.reason not in (Reason.DECODE_LOST, Reason.REBALANCED)
+        return suspect and self.fault.reason not in (Reason.DECODE_LOST, Reason.REBALANCED, Reason.BUSY)
 
 
 Action = StartPrefill | PrefillHere | Commit | Release | Abort
@@ -70,7 +71,13 @@ class Expected:
 
     fingerprint: bytes
     n_tokens: int
+    next_pos: Position
     last_page_key: bytes
+
+    @classmethod
+    def of(cls, prompt: PromptKeys, fingerprint: bytes) -> "Expected":
+        keys = prompt.under(fingerprint)
+        return cls(fingerprint, keys.n_tokens, keys.next_pos, keys.pages[-1])
 
 
 def disagreement(expected: Expected, lease: bytes, manifest: wpb.StateSummary, receipt: wpb.Receipt) -> str | None:
@@ -79,7 +86,7 @@ def disagreement(expected: Expected, lease: bytes, manifest: wpb.StateSummary, r
     facts = {
         "fingerprint": expected.fingerprint,
         "n_tokens": expected.n_tokens,
-        "next_pos": text_position(expected.n_tokens),
+        "next_pos": expected.next_pos,
         "last_page_key": expected.last_page_key,
     }
     for name, account in (("manifest", manifest), ("receipt", receipt.state)):
@@ -94,8 +101,8 @@ def disagreement(expected: Expected, lease: bytes, manifest: wpb.StateSummary, r
 
 
 class Attempt:
-    def __init__(self, expected: Expected, *, remote: bool) -> None:
-        self._expected, self._remote = expected, remote
+    def __init__(self, expected: Expected, *, remote: bool, may_go_local: bool = True) -> None:
+        self._expected, self._remote, self._may_go_local = expected, remote, may_go_local
         self.phase = Phase.LEASING
         self.lease = b""
         self._manifest: wpb.StateSummary | None = None
@@ -144,7 +151,8 @@ class Attempt:
         sender_done = self.phase is not Phase.HANDING_OFF or self._manifest is not None
         if self.phase is Phase.OVER or (side is Side.PREFILL and sender_done):
             return []
-        if side is Side.PREFILL and fault.reason is Reason.BUSY and self._receipt is None and not self._held:
+        refused = side is Side.PREFILL and fault.reason is Reason.BUSY and self._receipt is None and not self._held
+        if refused and self._may_go_local:
             self._become(Phase.PREFILLING)  # nothing was sent, so the slot is as good as new
             return [PrefillHere(Fault(Reason.PREFILL_BUSY, fault.detail))]
         abort = Abort(fault, side, self.phase)

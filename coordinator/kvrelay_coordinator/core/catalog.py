@@ -16,9 +16,17 @@ class Pin:
     weights: str
     context_tokens: int
     n_vocab: int
+    # Of the workers with other weights that may evaluate its prompt.
+    kins: frozenset[bytes] = frozenset()
+    # How far a rotating window may run, or why it may not.
+    rotation_tokens: int = 0
+    no_rotation: str = ""
 
     def covers(self, worker: WorkerView) -> bool:
         return worker.weights == self.weights and worker.model == self.model
+
+    def reaches(self, worker: WorkerView) -> bool:
+        return self.covers(worker) or (worker.weights != self.weights and worker.report.kin in self.kins)
 
 
 def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
@@ -71,7 +79,22 @@ def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
         return None
     chosen = min(_decoders_first(ready), key=lambda worker: worker.slots_taken / worker.report.status.slots)
     same = [worker for worker in workers if (worker.model, worker.weights) == (chosen.model, chosen.weights)]
-    return Pin(chosen.model, chosen.weights, _context_tokens(same), chosen.report.n_vocab)
+    kins = frozenset(kin for worker in same for kin in worker.report.accepts_kin)
+    # Any of them may come to serve the request.
+    least = min((worker.report for worker in _decoders_first(same)), key=lambda report: report.rotation_tokens)
+    n_vocab, context_tokens = chosen.report.n_vocab, _context_tokens(same)
+    return Pin(chosen.model, chosen.weights, context_tokens, n_vocab, kins, least.rotation_tokens, least.no_rotation)
+
+
+def projector(pinned: Pin, workers: Sequence[WorkerView]) -> str | None:
+    """The projector for a request's images. None means that no worker is ready with one now."""
+    having = [worker for worker in workers if pinned.reaches(worker) and worker.report.projector]
+    if not having and not any(worker.state == "loading" or not worker.tried for worker in workers):
+        raise InvalidRequestError(
+            f"{pinned.model} takes no images: none of its workers has a projector (--mmproj)", field="messages"
+        )
+    # The same one every time, since an image's cached state belongs to its projector.
+    return min((worker.report.projector for worker in having if worker.ready), default=None)
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
@@ -88,9 +111,9 @@ def mismatches(workers: Sequence[WorkerView]) -> list[pb.Mismatch]:
     decoders = [worker for worker in known if worker.role != "prefill"]
     found = []
     for sender in (worker for worker in known if worker.role != "decode"):
-        alone = all(receiver.fingerprint != sender.fingerprint for receiver in decoders)
+        alone = not any(receiver.takes_state_of(sender) for receiver in decoders)
         for receiver in decoders:
-            if receiver.fingerprint != sender.fingerprint and (alone or receiver.model == sender.model):
+            if not receiver.takes_state_of(sender) and (alone or receiver.model == sender.model):
                 parts = differences(sender.report.status.fingerprint, receiver.report.status.fingerprint)
                 found.append(pb.Mismatch(prefill_worker=sender.id, decode_worker=receiver.id, differences=parts))
     return found

@@ -22,6 +22,7 @@ class Reading(NamedTuple):
 class Estimates:
     def __init__(self, need: Need, workers: Sequence[WorkerView], gap_s: float, now_s: float) -> None:
         self._n_prompt, self._gap_s, self._now_s = need.prompt.n_tokens, gap_s, now_s
+        self._need = need
         self.cached = {worker: need.cached_tokens(worker) for worker in workers}
         # On a tie a decode worker first, since it may also hold an answer that the index cannot see.
         holders = [worker for worker, count in self.cached.items() if count]
@@ -35,7 +36,8 @@ class Estimates:
 
     def _read(self, reader: WorkerView) -> Reading:
         pace, cached, pull_s = reader.pace, self.cached[reader], 0.0
-        source = next((w for w in self._holders if w is not reader and w.can_send_to(reader, self._now_s)), None)
+        equals = (w for w in self._holders if w is not reader and w.fingerprint == reader.fingerprint)
+        source = next((w for w in equals if w.can_send_to(reader, self._now_s)), None)
         # An equal match is worth asking too: the peer may have a checkpoint, or part of a page, that the reader lacks.
         if source is None or self.cached[source] < cached or cached == self._n_prompt:
             source = None
@@ -48,7 +50,9 @@ class Estimates:
     def handoff_s(self, reader: WorkerView, decode: WorkerView) -> float:
         """Pages travel during the prefill, so only the last one shows, unless the link is the slower of the two."""
         reading, speed = self.reading(reader), reader.link_bytes_per_s(decode)
-        missing = self._n_prompt - self.cached[decode]
+        # It holds another's state under that one's keys.
+        same = reader.fingerprint == decode.fingerprint
+        missing = self._n_prompt - (self.cached[decode] if same else self._need.cached_tokens(decode, reader))
         last_page_s = reader.pace.state_bytes(min(missing, PAGE_TOKENS)) / speed
         queued_s = max(reading.seconds - reader.pace.prefill_s(reading.cached_tokens, self._n_prompt), 0)
         return max(reading.seconds + last_page_s, queued_s + reader.pace.state_bytes(missing) / speed)

@@ -15,6 +15,11 @@ class Need:
     prompt: PromptKeys
     max_tokens: int
     accepted_tokens: int = 0
+    # Zero without a rotating window. A rebuilt window is a new `prompt`, which covers the tokens accepted by then.
+    window_tokens: int = 0
+    covered_tokens: int = 0
+    # Set for a prompt with images: only a worker that has this projector can evaluate it.
+    projector: str = ""
     cold: bool = False
     local_only: bool = False
     # Set where only one kind of worker will do.
@@ -30,13 +35,27 @@ class Need:
 
     @property
     def n_tokens(self) -> int:
-        return self.prompt.n_tokens + self.accepted_tokens
+        return self._within_window(self.prompt.n_tokens + self.accepted_tokens - self.covered_tokens)
+
+    @property
+    def most_tokens(self) -> int:
+        return self._within_window(self.prompt.n_tokens + self.max_tokens)
+
+    def _within_window(self, n_tokens: int) -> int:
+        return min(n_tokens, self.window_tokens or n_tokens)
 
     def decode_cells(self, worker: WorkerView) -> int:
-        return cells_to_admit(self.n_tokens, self.max_tokens - self.accepted_tokens, worker.report.context_tokens)
+        slot_tokens = self._within_window(worker.report.context_tokens)
+        return cells_to_admit(self.n_tokens, self.max_tokens - self.accepted_tokens, slot_tokens)
 
-    def cached_tokens(self, worker: WorkerView) -> int:
+    def can_read(self, worker: WorkerView) -> bool:
+        return self.projector in ("", worker.report.projector) and self.prompt.n_tokens <= worker.report.context_tokens
+
+    def cached_tokens(self, worker: WorkerView, sender: WorkerView | None = None) -> int:
+        """Under the worker's own keys, or those of a `sender` of another fingerprint."""
         if self.cold:
             return 0
+        if sender:
+            return worker.index.cached_tokens(self.prompt.under(sender.fingerprint))
         indexed = worker.index.cached_tokens(self.prompt.under(worker.fingerprint))
         return max(indexed, self.warm.get(worker.address, 0))

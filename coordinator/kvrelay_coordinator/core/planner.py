@@ -1,5 +1,6 @@
 """Chooses the workers for one attempt: those that give the earliest first token, within the gap budget."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -41,6 +42,12 @@ class Plan:
     source: WorkerView | None
     # Why this is not the plan that a healthy cluster would have made.
     fallback: Fault | None = None
+    # Should the prefill worker refuse, the decode worker can evaluate the prompt in the slot that it has leased.
+    may_go_local: bool = True
+
+    @property
+    def reader(self) -> WorkerView:
+        return self.prefill or self.decode
 
 
 class Wait(Enum):
@@ -49,20 +56,36 @@ class Wait(Enum):
 
 
 def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float) -> Plan | Wait:
-    peers = [w for w in workers if w.ready and need.pin.covers(w) and need.fingerprint in (None, w.fingerprint)]
-    if not (able := [worker for worker in peers if need.n_tokens <= worker.report.context_tokens]):
+    peers = [w for w in workers if w.ready and need.pin.reaches(w) and need.fingerprint in (None, w.fingerprint)]
+    fitting = max(need.n_tokens, need.window_tokens)
+    if not (able := [w for w in peers if need.pin.covers(w) and fitting <= w.report.context_tokens]):
         return Wait.FOR_WORKER
     # A worker that fails every attempt always has room, so it must not be preferred to waiting for another.
     able = [worker for worker in able if need.decode_failures[worker.address] < _MAX_TRIES_PER_WORKER] or able
-    decoders = [worker for worker in able if worker.role != "prefill"]
+    estimates = Estimates(need, peers, policy.max_gap_s, now_s)
+    readers = [worker for worker in peers if need.can_read(worker)]
+    readers = [worker for worker in readers if not _is_over_cap(need, worker, estimates)] or readers
+    if not readers:
+        return Wait.FOR_WORKER
     willing = [w for w in able if w.role != "prefill" or (policy.route == "auto" and not w.report.pinned)]
     sound = [worker for worker in willing if now_s >= worker.backoff.until_s]
-    if not (
-        free := [worker for worker in sound or willing or able if worker.has_room(need.decode_cells(worker), now_s)]
-    ):
+    if not (free := [w for w in sound or willing or able if w.has_room(need.decode_cells(w), now_s)]):
         return Wait.FOR_ROOM
-    planner = _Planner(need, workers, Estimates(need, peers, policy.max_gap_s, now_s), policy, now_s, bool(decoders))
-    return min(map(planner.option, free), key=lambda option: option[0])[1]
+    planner = _Planner(need, workers, readers, estimates, policy, now_s, any(w.role != "prefill" for w in able))
+    if options := list(filter(None, map(planner.option, free))):
+        return min(options, key=lambda option: option[0])[1]
+    # No free decode worker can read the prompt or be handed it. So a worker that can read it answers too.
+    answering = [w for w in able if w in readers] or [w for w in able if need.can_read(w)]
+    if planner.handoff_may_come(free):
+        return Wait.FOR_ROOM
+    if roomy := [worker for worker in answering if worker.has_room(need.decode_cells(worker), now_s)]:
+        return planner.local(min(roomy, key=lambda worker: estimates.reading(worker).seconds), "only_reader")
+    return Wait.FOR_ROOM if answering else Wait.FOR_WORKER
+
+
+def _is_over_cap(need: Need, worker: WorkerView, estimates: Estimates) -> bool:
+    cap = worker.report.max_prefill_tokens
+    return bool(cap) and need.prompt.n_tokens - estimates.reading(worker).cached_tokens > cap
 
 
 def _against_role(seconds: float) -> float:
@@ -74,6 +97,7 @@ class _Planner:
         self,
         need: Need,
         workers: Sequence[WorkerView],
+        readers: Sequence[WorkerView],
         estimates: Estimates,
         policy: Policy,
         now_s: float,
@@ -81,11 +105,11 @@ class _Planner:
     ) -> None:
         self._need, self._workers, self._estimates = need, workers, estimates
         self._policy, self._now_s, self._has_decoders = policy, now_s, has_decoders
+        self._can_read = set(readers)
         self._sound_readers = [
             worker
-            for worker in estimates.cached
+            for worker in readers
             if (worker.role != "decode" or (policy.route == "auto" and not worker.report.pinned))
-            and need.prompt.n_tokens <= worker.report.context_tokens
             and now_s >= worker.backoff.until_s
             and worker.address not in need.avoid_prefill
         ]
@@ -102,10 +126,21 @@ class _Planner:
     def _by_role(reader: WorkerView, seconds: float) -> float:
         return seconds if reader.role == "prefill" else _against_role(seconds)
 
-    def option(self, decode: WorkerView) -> tuple[tuple[float, ...], Plan]:
+    def handoff_may_come(self, decoders: Sequence[WorkerView]) -> bool:
+        """A reader that is merely full could hand the prompt to one of them."""
+        wanted = self._has_decoders and not self._need.local_only and self._policy.route != "local"
+        return wanted and any(w.can_send_to(decode, self._now_s) for w in self._sound_readers for decode in decoders)
+
+    def local(self, decode: WorkerView, reason: str, fallback: Fault | None = None) -> Plan:
+        here = self._estimates.reading(decode)
+        return Plan(decode, None, reason, here.seconds, here.stall_s, here.cached_tokens, here.source, fallback)
+
+    def option(self, decode: WorkerView) -> tuple[tuple[float, ...], Plan] | None:
         """The best plan that decodes on this worker, after its rank."""
         need, pace = self._need, decode.pace
         chosen = self._plan_for(decode)
+        if chosen.prefill is None and decode not in self._can_read:
+            return None
         round_s = pace.round_s(decode.streams + 1)
         answer_s = _ANSWER_TOKENS * round_s
         if decode.role == "prefill":
@@ -114,7 +149,7 @@ class _Planner:
         prefill_s = chosen.first_token_s + chosen.stall_s
         rank = (
             need.decode_failures[decode.address],
-            need.prompt.n_tokens + need.max_tokens > decode.report.context_tokens,
+            need.most_tokens > decode.report.context_tokens,
             self._policy.route == "remote" and chosen.prefill is None,
             round_s > self._policy.max_gap_s,
             decode.role == "prefill" and any(claim.unread for claim in decode.claims),  # its own work comes first
@@ -125,10 +160,7 @@ class _Planner:
     def _plan_for(self, decode: WorkerView) -> Plan:
         need, estimates, route = self._need, self._estimates, self._policy.route
         here = estimates.reading(decode)
-
-        def local(reason: str, fallback: Fault | None = None) -> Plan:
-            return Plan(decode, None, reason, here.seconds, here.stall_s, here.cached_tokens, here.source, fallback)
-
+        local, reads = functools.partial(self.local, decode), decode in self._can_read
         if not self._has_decoders:
             detail = "no decode worker is ready, so a prefill worker answers"
             return local("no_decode_worker", Fault(Reason.DECODE_UNAVAILABLE, detail))
@@ -136,7 +168,7 @@ class _Planner:
             return local("handoffs_failed" if need.local_only else "route_local")
         if decode.role == "prefill":
             return local("decode_workers_busier")
-        if route == "auto" and need.prompt.n_tokens - here.cached_tokens < _MIN_HANDOFF_TOKENS:
+        if route == "auto" and reads and need.prompt.n_tokens - here.cached_tokens < _MIN_HANDOFF_TOKENS:
             return local("short_prompt" if need.prompt.n_tokens < _MIN_HANDOFF_TOKENS else "cached")
         reader = next((w for w in self._readers if w is not decode and w.can_send_to(decode, self._now_s)), None)
         if reader is None:
@@ -144,19 +176,28 @@ class _Planner:
         handoff_s, there = estimates.handoff_s(reader, decode), estimates.reading(reader)
         bound = route == "remote" or (decode.role == "decode" and decode.report.pinned)
         local_cost_s = self._by_role(decode, here.seconds + here.stall_s)
-        if not bound and local_cost_s <= self._by_role(reader, handoff_s + there.stall_s):
+        if reads and not bound and local_cost_s <= self._by_role(reader, handoff_s + there.stall_s):
             return local("local_is_sooner")
         reason = "route_remote" if route == "remote" else "pinned_roles" if bound else "handoff_is_sooner"
-        if reason == "handoff_is_sooner" and handoff_s >= here.seconds:
+        if not reads:
+            reason = "prefill_cap" if need.can_read(decode) else "needs_projector"
+        elif reason == "handoff_is_sooner" and handoff_s >= here.seconds:
             reason = "spares_streams" if here.stall_s else "prefill_role"
-        return Plan(decode, reader, reason, handoff_s, there.stall_s, there.cached_tokens, there.source)
+        stand_in = reads and reader.fingerprint == decode.fingerprint
+        return Plan(decode, reader, reason, handoff_s, there.stall_s, there.cached_tokens, there.source, None, stand_in)
 
     def _why_no_reader(self, decode: WorkerView) -> Fault | None:
         """None where the cluster is not meant to hand off, or is merely busy."""
         remote = self._policy.route == "remote"
         roles = ("prefill", "both") if remote else ("prefill",)
         senders = [worker for worker in self._workers if worker.role in roles and worker is not decode]
-        partners = [worker for worker in senders if worker.fingerprint == decode.fingerprint]
+        if (
+            not remote
+            and senders
+            and all(w.ready and w.report.max_prefill_tokens and w not in self._can_read for w in senders)
+        ):
+            return None  # as the operator asked
+        partners = [worker for worker in senders if decode.takes_state_of(worker)]
         if any(worker in self._sound_readers and worker.can_send_to(decode, self._now_s) for worker in partners):
             return Fault(Reason.PREFILL_BUSY, "every prefill worker is full") if remote else None
         if partners:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from kvrelay_common.pages import PAGE_TOKENS, Chain, Tokens, as_tokens, short_key
+import numpy as np
+
+from kvrelay_common.pages import PAGE_TOKENS, Chain, Tokens, short_key
 
 
 class Keys:
@@ -12,6 +14,7 @@ class Keys:
         self._chain = Chain(fingerprint, salt, tokens)
         self._short: dict[int, int] = {}
         self.n_tokens, self.whole_pages = len(tokens), len(tokens) // PAGE_TOKENS
+        self.next_pos = self._chain.cuts.position(self.n_tokens)
         self.pages = self._chain.page_keys(self.n_tokens)
         # Entry i is the short key of the first i whole pages.
         self.boundaries = [self.short(index * PAGE_TOKENS) for index in range(self.whole_pages + 1)]
@@ -23,8 +26,8 @@ class Keys:
 
 
 class PromptKeys:
-    def __init__(self, tokens: Sequence[int], salt: str) -> None:
-        self.tokens, self.salt = as_tokens(tokens), salt
+    def __init__(self, tokens: Sequence[int] | Tokens, salt: str) -> None:
+        self.tokens, self.salt = np.array(tokens, np.int32), salt
         self.n_tokens = len(tokens)
         self._keys: dict[bytes, Keys] = {}
 

@@ -36,7 +36,7 @@ class Placement:
 
     def __init__(self, ticket: Ticket, chosen: Plan) -> None:
         self.need, self.plan, self.prefix_keys = ticket.need, chosen, ticket.prefix_keys
-        self.prefiller = chosen.prefill or chosen.decode
+        self.prefiller = chosen.reader
         self.prefilling = True
         self.decode_claim = Claim(self.need.n_tokens, decodes=True)
         self._prefill_claim = Claim(self.need.prompt.n_tokens, decodes=False) if chosen.prefill else self.decode_claim
@@ -144,8 +144,9 @@ class Queue:
         placement.prefilling = False
         del self.prefilling[placement]
         if whole:
-            workers = (placement.prefiller, placement.plan.decode)
-            placement.holders = [worker for worker in workers if worker.report.caches]
+            reader = placement.prefiller
+            equals = (worker for worker in (reader, placement.plan.decode) if worker.fingerprint == reader.fingerprint)
+            placement.holders = [worker for worker in equals if worker.report.caches]
         for key in placement.prefix_keys:
             if self._computing.get(key) is placement:
                 del self._computing[key]
@@ -166,7 +167,7 @@ class Queue:
             staying_s = sum(reader.prefill_cost_s(placement.done_tokens, need.prompt.n_tokens, self._policy.max_gap_s))
             other = self._directory.plan(need, self._policy, now_s) if staying_s > _MIN_MOVE_GAIN_S else None
             placement.claim()
-            if isinstance(other, Plan) and not any(claim.unread for claim in (other.prefill or other.decode).claims):
+            if isinstance(other, Plan) and not any(claim.unread for claim in other.reader.claims):
                 gain_s = staying_s - other.first_token_s - other.stall_s
                 if gain_s > max(_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE * staying_s):
                     need.moved = True

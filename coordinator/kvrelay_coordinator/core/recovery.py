@@ -41,7 +41,9 @@ class Recovery:
         worker = plan.prefill if abort.side is Side.PREFILL and plan.prefill else plan.decode
         if reason is Reason.GRAMMAR_FAILED:
             raise InvalidRequestError(abort.fault.detail, field="response_format")
-        if abort.phase is Phase.LEASING:
+        if reason is Reason.BAD_IMAGE:
+            raise InvalidRequestError(abort.fault.detail, field="messages")
+        if abort.phase is Phase.LEASING or reason is Reason.BUSY:
             worker.full_until_s = now_s + _REFUSAL_PAUSE_S
         if reason in _BLAMELESS:
             return False

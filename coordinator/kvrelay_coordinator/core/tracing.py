@@ -14,7 +14,7 @@ _MAX_FALLBACKS = 64
 class Tracer:
     def __init__(self, n_prompt: int, started_s: float, now_s: float) -> None:
         self.trace = pb.Trace(prompt_tokens=n_prompt, tokenize_ms=(now_s - started_s) * 1000)
-        self._started_s, self._lap_s = started_s, now_s
+        self._started_s, self._lap_s, self._n_prompt = started_s, now_s, n_prompt
         self._first_token_s: float | None = None
         self._cached_known = self._prefilling = False
         self._progress: dict[Side, wpb.PrefillProgress] = {}
@@ -23,13 +23,15 @@ class Tracer:
         lap_s, self._lap_s = now_s - self._lap_s, now_s
         return lap_s * 1000
 
-    def granted(self, plan: Plan, now_s: float) -> None:
-        trace = self.trace
+    def granted(self, plan: Plan, n_prompt: int, now_s: float) -> None:
+        """`n_prompt` is the length of this attempt's prompt, which a window may have cut."""
+        trace, self._n_prompt = self.trace, n_prompt
         trace.attempts += 1
         trace.queue_ms += self._lap_ms(now_s)
         trace.decode_worker, trace.route_reason = plan.decode.id, plan.reason
         trace.route, trace.prefill_worker = ("remote", plan.prefill.id) if plan.prefill else ("local", plan.decode.id)
         trace.planned_ms = plan.first_token_s * 1000
+        trace.mixed_weights |= plan.reader.weights != plan.decode.weights
         trace.ClearField("receipt")
         self._progress = {side: wpb.PrefillProgress() for side in Side}
         self._prefilling = True
@@ -48,6 +50,7 @@ class Tracer:
         """Returns how much of the prompt is done, if this is the side that evaluates it."""
         trace, before = self.trace, self._progress[side]
         self._progress[side] = now
+        trace.images_encoded += now.encoded_tiles - before.encoded_tiles
         if side is Side.PREFILL:
             trace.prefill_evaluated += now.evaluated_tokens - before.evaluated_tokens
         else:
@@ -59,7 +62,7 @@ class Tracer:
         if not self._cached_known:
             trace.cached_tokens, self._cached_known = now.cached_tokens, True
         done_tokens = now.cached_tokens + now.evaluated_tokens
-        if done_tokens == trace.prompt_tokens:
+        if done_tokens == self._n_prompt:
             self._end_prefill(now_s)
         return done_tokens
 
@@ -84,6 +87,10 @@ class Tracer:
                 digest=blake3(b"".join(state.digests)).hexdigest(16),
             )
         )
+
+    def speculated(self, token: wpb.Token) -> None:
+        self.trace.drafted += token.drafted
+        self.trace.accepted += token.accepted
 
     def first_token(self, now_s: float) -> None:
         if self._first_token_s is None:

@@ -67,7 +67,7 @@ def check_bias_tokens(sampling: pb.Sampling, n_vocab: int) -> None:
 
 
 def token_budget(request: pb.GenerateRequest, prompt: pb.Prompt, n_prompt: int, context_tokens: int) -> int:
-    """The most tokens that an answer to this prompt may have."""
+    """The most tokens that an answer to this prompt may have, if the two may have `context_tokens` together."""
     field = "messages" if prompt.HasField("chat") else "prompt"
     if not n_prompt:
         raise InvalidRequestError("the prompt has no tokens", field=field)

@@ -54,6 +54,8 @@ class WorkerView:
     state: str = "unreachable"
     # The last report with a model in it. It outlives the worker, so that requests know what to wait for.
     report: wpb.WatchResponse = field(default_factory=wpb.WatchResponse)
+    # It has answered, or failed to.
+    tried: bool = False
     id: str = ""
     role: str = ""
     model: str = ""
@@ -74,7 +76,7 @@ class WorkerView:
         self.index = PageIndex(self.address, holders)
 
     def update(self, report: wpb.WatchResponse) -> None:
-        status = report.status
+        status, self.tried = report.status, True
         self.state, self.id, self.role = status.state, status.id, status.role
         self.peer_address = status.address or self.address
         if status.model or status.source != self.report.status.source:
@@ -85,7 +87,7 @@ class WorkerView:
         self.index.update(report)
 
     def lost(self) -> None:
-        self.state = "unreachable"
+        self.state, self.tried = "unreachable", True
         self.index.clear()
 
     @property
@@ -124,6 +126,9 @@ class WorkerView:
     def link_to(self, receiver: "WorkerView") -> Backoff:
         return self.link_backoffs.setdefault(receiver.address, Backoff())
 
+    def takes_state_of(self, sender: "WorkerView") -> bool:
+        return sender.fingerprint == self.fingerprint or sender.report.kin in self.report.accepts_kin
+
     def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
         link = self.link_backoffs.get(receiver.address)
-        return self.ready and self.fingerprint == receiver.fingerprint and (link is None or now_s >= link.until_s)
+        return self.ready and receiver.takes_state_of(self) and (link is None or now_s >= link.until_s)

@@ -23,5 +23,5 @@ class RequireKey:
             if scope["path"] not in OPEN_PATHS and not is_preflight:
                 self._security.admit_client(headers)
         except AuthenticationError as error:
-            app = error_response(error, {"www-authenticate": "Bearer"})
+            app = error_response(error, {"www-authenticate": "Bearer"}, path=scope["path"])
         await app(scope, receive, send)

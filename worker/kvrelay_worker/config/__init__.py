@@ -16,8 +16,10 @@ class WorkerConfig(NodeConfig, EngineConfig, AnswerConfig):
     state_group: str | None = None
     alias: str | None = None
     mmproj: str | None = None
+    image_max_tokens: int | None = None
     speculate: str | None = None
-    draft_max: int = 8
+    draft_min: int = 0
+    draft_max: int = 16
     cache_ram: int = 2 << 30
     cache_dir: str | None = None
     cache_disk: int = 16 << 30

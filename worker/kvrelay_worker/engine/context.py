@@ -17,6 +17,20 @@ from kvrelay_worker.errors import EngineError, ModelError
 
 Blob = NDArray[np.uint8]
 Logits = NDArray[np.float32]
+Rows = NDArray[np.float32]
+
+
+class Patch(NamedTuple):
+    """Cells of an image, as the projector gives them."""
+
+    embeddings: Rows
+    # One row for each of M-RoPE's four axes. Other models read the first.
+    positions: NDArray[np.int32]
+    # If not, the cells attend to each other, and must be evaluated together.
+    causal: bool
+
+    def part(self, start: int, end: int) -> "Patch":
+        return Patch(self.embeddings[start:end], np.ascontiguousarray(self.positions[:, start:end]), self.causal)
 
 
 class Run(NamedTuple):
@@ -26,6 +40,12 @@ class Run(NamedTuple):
     tokens: Tokens | Sequence[int]
     position: Position
     wants_logits: bool
+    # So many of the last tokens are drafts, and each gets a row of logits too.
+    drafted: int = 0
+    # Takes the place of `tokens` and `position`. Such a run is alone in its batch, and gives no logits.
+    patch: Patch | None = None
+    # For an MTP head: the hidden row of the token before each. Zeros if left out.
+    hidden: Rows | None = None
 
 
 def _pointer(array: NDArray[Any], element: Any) -> Any:
@@ -33,15 +53,20 @@ def _pointer(array: NDArray[Any], element: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=512)
-def _rows_at(address: int, n_rows: int, n_vocab: int) -> tuple[Logits, ...]:
-    """Views of llama.cpp's output buffer. It seldom moves, and making them costs more than sampling."""
+def _rows_at(address: int, n_rows: int, n_vocab: int) -> Rows:
+    """A view of llama.cpp's output buffer. It seldom moves, and making one costs more than sampling."""
     memory = (ctypes.c_float * (n_rows * n_vocab)).from_address(address)
-    return tuple(np.frombuffer(memoryview(memory), np.float32).reshape(n_rows, n_vocab))
+    return np.frombuffer(memoryview(memory), np.float32).reshape(n_rows, n_vocab)
 
 
 class Context:
-    def __init__(self, weights: Weights, shape: ContextShape) -> None:
-        self._weights, self.shape = weights, shape
+    _handle: Any
+
+    def __init__(self, weights: Weights, shape: ContextShape, target: "Context | None" = None) -> None:
+        """With a `target`, this context runs an MTP head for it, and must be closed first."""
+        self._weights, self.shape, self._target = weights, shape, target
+        self._gives_hidden = target is not None
+        self.hidden_width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._open()
         capacity = llama_cpp.llama_n_batch(self._handle)
         self._tokens = np.zeros(capacity, np.int32)
@@ -60,12 +85,31 @@ class Context:
             seq_id=_pointer(self._id_pointers, ctypes.POINTER(ctypes.c_int32)),
             logits=_pointer(self._outputs, ctypes.c_int8),
         )
+        if target:
+            self._hidden = np.zeros((capacity, self.hidden_width), np.float32)
+            self._batch.embd = _pointer(self._hidden, ctypes.c_float)
 
     def _open(self) -> None:
-        self._handle = open_context(self._weights, self.shape)
+        self._handle = open_context(self._weights, self.shape, self._target._handle if self._target else None)
         self._memory = llama_cpp.llama_get_memory(self._handle)
         if not self._memory:
             raise ModelError(f"{self._weights.architecture} models keep no state, so they cannot generate text")
+        # Some recurrent models keep none, whatever was asked for.
+        self.snapshots: int = llama_cpp.llama_n_rs_seq(self._handle)
+        self.can_shift: bool = llama_cpp.llama_memory_can_shift(self._memory)
+        if self._gives_hidden:
+            self.give_hidden()
+
+    def give_hidden(self) -> None:
+        """From now on `hidden_rows` works: for every token of a batch, or in a head's context for its outputs."""
+        self._gives_hidden = True
+        llama_cpp.llama_set_embeddings_nextn(self._handle, True, self._target is not None)
+
+    def hidden_rows(self, start: int, end: int) -> Rows:
+        """Of those tokens of the last batch, as a copy."""
+        if not (first := llama_cpp.llama_get_embeddings_nextn_ith(self._handle, start)):
+            raise EngineError(f"the model gives no hidden rows: {library.take_errors()}")
+        return np.ctypeslib.as_array(first, (end - start, self.hidden_width)).copy()
 
     def close(self) -> None:
         if self._handle:
@@ -86,7 +130,10 @@ class Context:
         return sequence
 
     def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
-        """Each run's last row of logits, if it wants one. A row is llama.cpp's memory, valid until the next call."""
+        """Each run's last row of logits, if it wants one; for a run with drafts, an array of its last rows.
+
+        They are llama.cpp's memory, valid until the next call.
+        """
         end = 0
         for run in runs:
             start, end = end, end + len(run.tokens)
@@ -96,22 +143,49 @@ class Context:
             self._positions[start:end] = self._steps[: end - start] + run.position
             self._id_pointers[start:end] = self._ids_address + self._checked(run.sequence) * self._ids.itemsize
             self._outputs[start:end] = 0
-            self._outputs[end - 1] = run.wants_logits
-        n_rows = sum(run.wants_logits for run in runs)
-        if n_rows > self.shape.sequences:
-            raise EngineError("a batch has more outputs than sequences")
+            self._outputs[end - 1 - run.drafted : end] = run.wants_logits
+            if self._target:
+                self._hidden[start:end] = 0 if run.hidden is None else run.hidden
+        n_rows = sum(1 + run.drafted for run in runs if run.wants_logits)
+        if n_rows > self.shape.outputs:
+            raise EngineError(f"a batch has more than {self.shape.outputs} outputs")
         self._batch.n_tokens = end
-        if status := llama_cpp.llama_decode(self._handle, self._batch):
+        patch = runs[0].patch
+        if status := self._decode_patch(patch) if patch else llama_cpp.llama_decode(self._handle, self._batch):
             raise EngineError(f"llama_decode returned {status}: {library.take_errors()}")
         if not n_rows:
             llama_cpp.llama_synchronize(self._handle)  # a GPU may still be at work, and a step's time should say so
             return [None] * len(runs)
         address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
-        rows = iter(_rows_at(address, n_rows, self._weights.vocabulary.size))
-        return [next(rows) if run.wants_logits else None for run in runs]
+        rows, results, end = _rows_at(address, n_rows, self._weights.vocabulary.size), list[Logits | None](), 0
+        for run in runs:
+            start, end = end, end + run.wants_logits * (1 + run.drafted)
+            results.append(None if start == end else rows[start:end] if run.drafted else rows[start])
+        return results
 
-    def remove(self, sequence: int, start: int = -1, end: int = -1) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), start, end)
+    def _decode_patch(self, patch: Patch) -> int:
+        if len(patch.embeddings) != self._batch.n_tokens:
+            raise EngineError("an image's cells must be alone in their batch")
+        if not patch.causal and len(patch.embeddings) > self.shape.micro_batch_tokens:
+            raise EngineError(f"an image of {len(patch.embeddings)} tokens does not fit --ubatch-size")
+        batch = llama_cpp.llama_batch.from_buffer_copy(self._batch)
+        batch.token, batch.embd = None, _pointer(patch.embeddings, ctypes.c_float)
+        batch.pos = _pointer(patch.positions, ctypes.c_int32)
+        llama_cpp.llama_set_causal_attn(self._handle, patch.causal)
+        try:
+            return int(llama_cpp.llama_decode(self._handle, batch))
+        finally:
+            llama_cpp.llama_set_causal_attn(self._handle, True)
+
+    def remove(self, sequence: int, start: int = -1, end: int = -1) -> bool:
+        """False, with nothing changed, where a recurrent state cannot go back that far."""
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), start, end))
+
+    def shift(self, sequence: int, start: int, distance: int) -> None:
+        """Moves the positions from `start` on. Until the next batch, the sequence's state must not be read."""
+        if not self.can_shift:
+            raise EngineError("this model's positions cannot be shifted")
+        llama_cpp.llama_memory_seq_add(self._memory, self._checked(sequence), start, -1, distance)
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         """Makes the cells at those positions part of `target` too. No bytes move."""

@@ -21,19 +21,32 @@ _CANARY_TOKENS = 4
 
 
 class Engine:
-    def __init__(self, weights: Weights, weights_digest: str, options: EngineOptions) -> None:
+    # The only one, unless the engine is exact.
+    context: Context
+
+    def __init__(
+        self, weights: Weights, weights_digest: str, options: EngineOptions, head_of: "Engine | None" = None
+    ) -> None:
+        """With `head_of`, this engine runs the MTP head that drafts for that one."""
+        self.options = options
         self.weights, self.vocabulary = weights, weights.vocabulary
         self.slots, self.exact = options.slots, options.exact
-        layout, family = lay_out(weights, options), family_of(weights)
+        layout, family = lay_out(weights, options), family_of(weights, head=head_of is not None)
         self.slot_tokens, self.pool_tokens = layout.slot_tokens, layout.slot_tokens * layout.contexts
         self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
         self._slots_per_context = options.slots // layout.contexts
-        self._memories = [family(Context(weights, layout.shape)) for _ in range(layout.contexts)]
+        target = head_of.context if head_of else None
+        self._memories = [family(Context(weights, layout.shape, target)) for _ in range(layout.contexts)]
+        self.context = self._memories[0].context
         self.needs_checkpoint = family.needs_checkpoint
         self.fingerprint = fingerprint_of(weights, weights_digest, options, family.name)
         self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
         self.prompt_token_s, self.step_s = self._time_steps()
+
+    def add_to_fingerprint(self, part: str, value: str) -> None:
+        self.fingerprint[part] = value
+        self.fingerprint_digest = fingerprint_digest(self.fingerprint)
 
     def close(self) -> None:
         for memory in self._memories:
@@ -55,7 +68,7 @@ class Engine:
 
     def _time_steps(self) -> tuple[float, float]:
         """First estimates of a prompt token's time and a decode step's."""
-        context, times, position = self._memories[0].context, [], 0
+        context, times, position = self.context, [], 0
         for count in (TILE_TOKENS, 1, 1, 1):
             started_s = time.monotonic()
             context.evaluate([Run(0, [0] * count, text_position(position), True)])
@@ -103,6 +116,7 @@ class Engine:
         return [self._memories[run.sequence].context.evaluate([run._replace(sequence=0)])[0] for run in runs]
 
     def export_page(self, slot: int, start: int, end: int) -> Blob:
+        """Here and in `import_page`, the bounds are positions."""
         memory, sequence = self._locate(slot)
         return memory.export_page(sequence, start, end)
 
@@ -123,6 +137,29 @@ class Engine:
             raise EngineError("a checkpoint must hold exactly one recurrent state")
         memory, sequence = self._locate(slot)
         memory.import_checkpoint(sequence, blob)
+
+    def forget(self, slot: int, start: Position, end: Position) -> int:
+        """Drops the cells at those positions, which are not the last. Returns how far the later ones moved back."""
+        memory, sequence = self._locate(slot)
+        if not memory.context.remove(sequence, start, end):
+            raise EngineError(f"llama.cpp cannot drop positions {start} to {end - 1}")
+        if not self.shifts:
+            return 0
+        memory.context.shift(sequence, end, start - end)
+        return end - start
+
+    @property
+    def shifts(self) -> bool:
+        # A shift could bring the kept tokens back into a sliding window that no longer has their cells.
+        return self.context.can_shift and not self.weights.window_tokens
+
+    def truncate(self, slot: int, position: Position, checkpoint: Blob | None = None) -> None:
+        """Goes back to `position`. Where the family needs one, with the checkpoint that was taken there."""
+        memory, sequence = self._locate(slot)
+        if checkpoint is not None:  # first: the other order is silently wrong on hybrids
+            memory.import_checkpoint(sequence, checkpoint)
+        if not memory.context.remove(sequence, position, -1):
+            raise EngineError(f"llama.cpp cannot go back to position {position}")
 
     def holds_cells(self, slot: int, n_tokens: int) -> bool:
         """Positions show only the two ends of a sequence. Its size shows a gap in the middle."""

@@ -130,7 +130,12 @@ class Whole(Dense):
             raise EngineError("this model's pages have no bytes")
 
 
-def family_of(weights: Weights) -> type[Dense]:
-    if weights.is_recurrent or weights.architecture in _OWN_MEMORY:
+def has_own_memory(weights: Weights) -> bool:
+    return weights.architecture in _OWN_MEMORY
+
+
+def family_of(weights: Weights, *, head: bool = False) -> type[Dense]:
+    """An MTP `head` has attention alone, also in a hybrid model."""
+    if weights.is_recurrent or has_own_memory(weights):
         return Whole
-    return Mixed if weights.is_hybrid or weights.window_tokens else Dense
+    return Mixed if (weights.is_hybrid and not head) or weights.window_tokens else Dense

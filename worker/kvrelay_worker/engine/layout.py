@@ -14,6 +14,8 @@ PLAIN_ATTENTION = "no flash attention"
 _DEFAULT_POOL_TOKENS = 16384
 _DEFAULT_EXACT_SLOT_TOKENS = 4096
 _GPU_BATCH_TOKENS = 2048
+# Each is a whole recurrent state for every slot, tens of MiB in a real model. A draft is no longer than their count.
+_MAX_SNAPSHOTS = 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
         type_k=options.type_k,
         type_v=options.type_v,
         draft_tokens=options.draft_tokens,
-        snapshots=options.draft_tokens if weights.is_hybrid or weights.is_recurrent else 0,
+        snapshots=min(options.draft_tokens, _MAX_SNAPSHOTS) if weights.is_hybrid or weights.is_recurrent else 0,
         max_micro_batch_tokens=options.micro_batch_tokens or MICRO_BATCH_TOKENS,
         batch_threads=options.batch_threads,
         flash_attention=options.flash_attention,

@@ -30,12 +30,12 @@ def _on_log(level: int, text: bytes, _: Any) -> None:
     log.debug("%s", line)
 
 
-_log_callback = llama_cpp.llama_log_callback(_on_log)
+log_callback = llama_cpp.llama_log_callback(_on_log)
 
 
 @functools.cache
 def start() -> None:
-    llama_cpp.llama_log_set(_log_callback, None)
+    llama_cpp.llama_log_set(log_callback, None)
     llama_cpp.llama_backend_init()
 
 

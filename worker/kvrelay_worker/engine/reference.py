@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
+from llama_cpp import mtmd_cpp
 
-from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_common.cuts import Cuts
+from kvrelay_common.pages import PAGE_TOKENS, as_tokens
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.projector import Projector, Tiling
 from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
@@ -35,6 +38,7 @@ class Reference:
         self._context = open_context(weights, shape)
         self._batch = llama_cpp.llama_batch_init(batch_tokens, 0, 1)
         self._lengths = [0] * sequences
+        self._tiles: dict[bytes, tuple[Projector, Tiling]] = {}
 
     def __enter__(self) -> "Reference":
         return self
@@ -68,9 +72,39 @@ class Reference:
     def prefill(self, tokens: Sequence[int], sequence: int = 0) -> Logits:
         """The last token's logits, valid until the next call."""
         entries = [(sequence, token, i == len(tokens) - 1) for i, token in enumerate(tokens)]
-        for start in range(0, len(entries), self._batch_tokens):
-            self._decode(entries[start : start + self._batch_tokens])
+        cuts, start = Cuts(tokens), 0
+        while start < len(tokens):
+            end, tile = (start // self._batch_tokens + 1) * self._batch_tokens, cuts.next_tile(start)
+            if tile and tile.start == start:
+                end = tile.stop
+                self._decode_tile(as_tokens(tokens[start:end]).tobytes(), sequence)
+            else:
+                end = min(end, tile.start) if tile else end
+                self._decode(entries[start:end])
+            start = end
         return self._row(-1)
+
+    def show(self, projector: Projector, tiling: Tiling) -> None:
+        """From now on a prompt may have this image's tokens."""
+        self._tiles |= dict.fromkeys(tiling.tiles, (projector, tiling))
+
+    def _decode_tile(self, tile: bytes, sequence: int) -> None:
+        """llama.cpp's own helper encodes it, and says which position follows."""
+        (projector, tiling), after = self._tiles[tile], llama_cpp.llama_pos()
+        where = self._lengths[sequence], sequence, self._batch_tokens
+        if mtmd_cpp.mtmd_helper_eval_chunk_single(
+            projector.handle, self._context, tiling.tiles[tile], *where, False, ctypes.byref(after)
+        ):
+            raise EngineError(f"llama.cpp cannot evaluate an image: {library.take_errors()}")
+        self._lengths[sequence] = after.value
+
+    def forget(self, keep: int, count: int, recent: int) -> None:
+        """Of text in sequence 0: drops the `count` tokens between the first `keep` and the last `recent`."""
+        memory, end = llama_cpp.llama_get_memory(self._context), self._lengths[0] - recent
+        llama_cpp.llama_memory_seq_rm(memory, 0, keep, end)
+        if llama_cpp.llama_memory_can_shift(memory) and not self._weights.window_tokens:
+            llama_cpp.llama_memory_seq_add(memory, 0, end, -1, -count)
+            self._lengths[0] -= count
 
     def step(self, tokens: Sequence[int]) -> list[Logits]:
         """Feeds token i to sequence i, in one batch. The rows are valid until the next call."""

@@ -13,11 +13,11 @@ import xxhash
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
 from kvrelay_worker.engine.budget import ReasoningBudget
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.vocabulary import Vocabulary
 
-_REPEAT_WINDOW_TOKENS = 64
 _BAN_BIAS = -100.0
 # Below this, logits divided by the temperature can overflow, and the result is greedy anyway.
 _GREEDY_TEMPERATURE = 1e-5
@@ -45,7 +45,7 @@ class Sampler:
         self._settings, self._choice, self._constraint, self._budget = settings, choice, constraint, budget
         self._index = len(accepted)
         self._counts = Counter(accepted)
-        self._recent = deque([*prompt[-_REPEAT_WINDOW_TOKENS:], *accepted], maxlen=_REPEAT_WINDOW_TOKENS)
+        self._recent = deque([*prompt[-REPEAT_WINDOW_TOKENS:], *accepted], maxlen=REPEAT_WINDOW_TOKENS)
         self._repeat = settings.repeat_penalty if settings.HasField("repeat_penalty") else 1.0
         self._counts_matter = bool(settings.presence_penalty or settings.frequency_penalty)
 

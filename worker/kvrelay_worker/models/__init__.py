@@ -2,6 +2,6 @@
 
 from kvrelay_worker.models.digest import weights_digest
 from kvrelay_worker.models.files import ModelFiles
-from kvrelay_worker.models.spec import DEFAULT_MODEL, resolve
+from kvrelay_worker.models.spec import DEFAULT_MODEL, resolve, resolve_projector
 
-__all__ = ["DEFAULT_MODEL", "ModelFiles", "resolve", "weights_digest"]
+__all__ = ["DEFAULT_MODEL", "ModelFiles", "resolve", "resolve_projector", "weights_digest"]

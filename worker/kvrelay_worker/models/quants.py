@@ -53,3 +53,13 @@ def choose(repo: str, offered: Sequence[Variant], wanted: str | None) -> Variant
         raise ModelError(f"{repo} has several {matches[0].quant} models: write hf:{repo}:FILE with one of {names}")
     names = ", ".join(sorted({variant.quant or variant.parts[0] for variant in offered}))
     raise ModelError(f"{repo} has no {wanted or 'default quantization'}: write hf:{repo}:QUANT with one of {names}")
+
+
+def choose_projector(repo: str, filenames: Sequence[str], wanted: str | None) -> Variant | None:
+    names = sorted(name for name in filenames if name.lower().endswith(".gguf") and "mmproj" in name.lower())
+    offered = [Variant(_quant_in(name), (name,)) for name in names]
+    if offered and wanted:
+        return choose(repo, offered, wanted)
+    # A projector is small, and loses more from quantization than a language model does.
+    ranked = (variant for quant in ("F16", "BF16", "Q8_0", "F32") for variant in offered if variant.quant == quant)
+    return next(ranked, offered[0] if offered else None)

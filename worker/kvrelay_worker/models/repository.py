@@ -18,9 +18,23 @@ def resolve(repo: str, revision: str, quant: str | None) -> ModelFiles:
         paths, chosen = (_convert(listing, quant),), checkpoint.QUANT
     # Also under the quantization's own name, so that spelling out the default later works offline.
     for name in {quant, chosen or quant}:
-        if not _pinned(repo, revision, name):
-            cache.remember(_pin_path(repo, revision, name), {"commit": listing.commit, "files": listing.filenames})
+        _pin(listing, revision, name)
     return ModelFiles(repo.partition("/")[2], paths)
+
+
+def projector(repo: str, revision: str, pin_name: str | None, wanted: str | None) -> Path | None:
+    """Under a model's own `pin_name`, it comes from the same commit as the model."""
+    listing = _pinned(repo, revision, pin_name) or hub.list_files(repo, revision)
+    if (variant := quants.choose_projector(repo, listing.filenames, wanted)) is None:
+        return None
+    path = _download(listing, variant)[0]
+    _pin(listing, revision, pin_name)
+    return path
+
+
+def _pin(listing: hub.Listing, revision: str, name: str | None) -> None:
+    if not _pinned(listing.repo, revision, name):
+        cache.remember(_pin_path(listing.repo, revision, name), {"commit": listing.commit, "files": listing.filenames})
 
 
 def _pin_path(repo: str, revision: str, quant: str | None) -> Path:

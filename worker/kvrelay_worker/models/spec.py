@@ -14,13 +14,32 @@ _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?(?
 _URL = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
 
 
+def _repository(spec: str) -> tuple[str, str, str | None]:
+    if not (match := _REPO.fullmatch(spec.removeprefix("hf:"))):
+        raise ModelError(f"{spec!r} does not name a repository: write hf:org/repo or hf:org/repo:quant")
+    return match["repo"], match["revision"] or "main", match["quant"]
+
+
+def resolve_projector(spec: str | None, model_spec: str) -> Path | None:
+    """What `--mmproj` names. Without it, the projector in the model's repository, if there is one."""
+    if spec is None and model_spec.startswith("hf:"):
+        repo, revision, quant = _repository(model_spec)
+        return repository.projector(repo, revision, quant, None)
+    if spec is None or spec == "none":
+        return None
+    if not spec.startswith("hf:"):
+        files.check_gguf(path := Path(os.path.expanduser(spec)).absolute())
+        return path
+    repo, revision, wanted = _repository(spec)
+    if (found := repository.projector(repo, revision, f"mmproj-{wanted or ''}", wanted)) is None:
+        raise ModelError(f"{repo} has no projector: no GGUF file in it has mmproj in its name")
+    return found
+
+
 def resolve(spec: str) -> ModelFiles:
     """Downloads and converts what is not cached yet. Raises ModelError."""
     if spec.startswith("hf:"):
-        match = _REPO.fullmatch(spec.removeprefix("hf:"))
-        if not match:
-            raise ModelError(f"{spec!r} does not name a repository: write hf:org/repo or hf:org/repo:quant")
-        return repository.resolve(match["repo"], match["revision"] or "main", match["quant"])
+        return repository.resolve(*_repository(spec))
     if not spec.strip():
         raise ModelError("no model was given: pass --model a GGUF path or hf:org/repo")
     # Links stay unresolved: their names, not their targets', tell the model's name and its other parts.

@@ -1,12 +1,15 @@
 """Checks a chat, and puts it into the shape that templates expect."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.chats import is_image
 from kvrelay_worker.prompts import limits
+from kvrelay_worker.prompts.pictures import Pictures
 
 Message = dict[str, Any]
 
@@ -38,7 +41,7 @@ class Calling:
     parallel: bool
 
 
-def read_messages(chat: pb.Chat, *, knows_developer: bool) -> list[Message]:
+def read_messages(chat: pb.Chat, pictures: Pictures, *, knows_developer: bool) -> list[Message]:
     if not 1 <= len(chat.messages) <= limits.MAX_MESSAGES:
         raise InvalidRequestError(f"a chat needs from 1 to {limits.MAX_MESSAGES} messages", field="messages")
     messages: list[Message] = []
@@ -58,18 +61,20 @@ def read_messages(chat: pb.Chat, *, knows_developer: bool) -> list[Message]:
             "name": given.name or (called.get(given.tool_call_id) if given.role == "tool" else None),
         }
         role = "system" if given.role == "developer" and not knows_developer else given.role
-        content = _content(given, field)
+        content = _content(given, pictures, field)
         # Templates test whether a key is there, so an empty one must not be.
         messages.append({"role": role, "content": content} | {k: v for k, v in optional.items() if v})
     return messages
 
 
-def _content(given: pb.ChatMessage, field: str) -> str:
+def _content(given: pb.ChatMessage, pictures: Pictures, field: str) -> str:
     if given.parts and given.content:
         raise InvalidRequestError(f"{field} has both content and parts", field=field)
-    if any(part.WhichOneof("kind") in ("image", "image_url") for part in given.parts):
-        raise InvalidRequestError(f"{field} has an image, and this model takes no images", field=field)
-    return given.content or "\n".join(part.text for part in given.parts)
+    runs = [
+        "".join(pictures.next_stand_in(field) for _ in parts) if shown else "\n".join(part.text for part in parts)
+        for shown, parts in itertools.groupby(given.parts, is_image)
+    ]
+    return given.content or "".join(runs)
 
 
 def take_answer_start(messages: list[Message]) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from kvrelay_worker.engine.vocabulary import Vocabulary
+from kvrelay_worker.prompts.pictures import Pictures
 
 # What C's isspace accepts, and so what llama.cpp strips beside some markers.
 _SPACE = " \t\n\r\v\f"
@@ -27,7 +28,7 @@ class Markers:
     def ends_turn(self, marker: str) -> bool:
         return self.ids[marker] in self._vocabulary.ends
 
-    def tokenize(self, parts: list[str]) -> list[list[int]]:
+    def tokenize(self, parts: list[str], pictures: Pictures | None = None) -> list[list[int]]:
         """The tokens of each part of a split. Whatever a text part spells, it stays text."""
         tokens = []
         for index, part in enumerate(parts):
@@ -38,7 +39,7 @@ class Markers:
                 part = part.lstrip(_SPACE)
             if index + 1 < len(parts) and self._strips(parts[index + 1])[0]:
                 part = part.rstrip(_SPACE)
-            tokens.append(self.tokenize_plain(part))
+            tokens.append(pictures.tokenize(part, self.tokenize_plain) if pictures else self.tokenize_plain(part))
         return tokens
 
     def tokenize_plain(self, text: str) -> list[int]:

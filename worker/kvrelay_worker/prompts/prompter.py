@@ -1,6 +1,7 @@
 """Answers Prepare: a prompt's tokens, the grammar of its answer, and how to read that answer."""
 
 import itertools
+from collections.abc import Sequence
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
@@ -13,6 +14,7 @@ from kvrelay_worker.prompts import conversation, described_tools, dialect, rende
 from kvrelay_worker.prompts.answer_grammar import AnswerGrammars
 from kvrelay_worker.prompts.defaults import Defaults
 from kvrelay_worker.prompts.markers import Markers
+from kvrelay_worker.prompts.pictures import Pictures
 from kvrelay_worker.prompts.template import Template, TemplateError
 
 
@@ -40,7 +42,10 @@ class Prompter:
                     raise ModelError(f"--chat-template is not a valid template: {error}") from None
                 self._why_no_chat = f"this model's chat template is broken ({error})"
 
-    def prepare(self, request: worker_pb2.PrepareRequest) -> worker_pb2.PrepareResponse:
+    def prepare(
+        self, request: worker_pb2.PrepareRequest, images: Sequence[Sequence[int]] = ()
+    ) -> worker_pb2.PrepareResponse:
+        """`images` has the tokens of each image in a chat."""
         prompt, response = request.prompt, worker_pb2.PrepareResponse(sampling=self._defaults.sampling)
         calling = None
         match prompt.WhichOneof("kind"):
@@ -50,7 +55,8 @@ class Prompter:
                 self._vocabulary.check(prompt.tokens.ids, "prompt")
                 response.tokens.extend(prompt.tokens.ids)
             case "chat":
-                calling = self._prepare_chat(prompt.chat, response)
+                calling = self._prepare_chat(prompt.chat, Pictures(images), response)
+                response.images.extend(pb.TokenIds(ids=image) for image in images)
             case _:
                 raise InvalidRequestError("a prompt needs text, token ids or a chat", field="prompt")
         response.grammar = self._answers.build(request.constraint, calling, response.output)
@@ -65,12 +71,14 @@ class Prompter:
         add_special = request.add_special or not request.HasField("add_special")
         return self._with_one_bos(tokens) if tokens and add_special else tokens
 
-    def _prepare_chat(self, chat: pb.Chat, response: worker_pb2.PrepareResponse) -> conversation.Calling | None:
+    def _prepare_chat(
+        self, chat: pb.Chat, pictures: Pictures, response: worker_pb2.PrepareResponse
+    ) -> conversation.Calling | None:
         if self._chat is None:
             advice = "start its workers with --chat-template, or send plain text (--raw, /v1/completions)"
             raise InvalidRequestError(f"{self._why_no_chat}: {advice}", field="messages")
         template, traits = self._chat
-        messages = conversation.read_messages(chat, knows_developer=traits.knows_developer)
+        messages = conversation.read_messages(chat, pictures, knows_developer=traits.knows_developer)
         tools = conversation.read_tools(chat)
         calling = conversation.read_calling(chat, tools)
         if calling:
@@ -100,11 +108,13 @@ class Prompter:
         if response.output.reasoning_end and budget_tokens is not None:
             response.reasoning_limit.CopyFrom(self._limit(response.output, budget_tokens))
 
-        runs = self._markers.tokenize(parts)
+        runs = self._markers.tokenize(parts, pictures)
         # A stray line break before the template's BOS must not earn the prompt a second one.
         if self._vocabulary.wants_bos and parts[0].isspace() and runs[1:2] == [[self._vocabulary.bos]]:
             runs[0] = []
         tokens = list(itertools.chain.from_iterable(runs))
+        if tokens and tokens[-1] < 0:
+            raise InvalidRequestError("the prompt ends in an image, and text must follow it", field="messages")
         response.tokens.extend(self._with_one_bos(tokens))
         if before := sum(map(len, runs[: rendered.last_turn_parts])):
             response.last_turn_tokens = max(0, before + len(response.tokens) - len(tokens))

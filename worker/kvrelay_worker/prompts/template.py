@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvrelay_worker.prompts.limits import MAX_PROMPT_CHARS
 
+_PROBE = "probe-content"
+
 
 class TemplateError(Exception):
     """A template does not compile, or failed on its input."""
@@ -69,8 +71,22 @@ class Template:
             raise TemplateError(f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError) as error:
             raise TemplateError(str(error)) from None
+        # Some vision models' templates loop over a message's parts, and so print nothing of a string.
+        self._wants_parts = False
+        if not self._prints_content():
+            self._wants_parts = True
+            self._wants_parts = self._prints_content()
+
+    def _prints_content(self) -> bool:
+        try:
+            return _PROBE in self.render({"messages": [{"role": "user", "content": _PROBE}], "tools": []})
+        except TemplateError:
+            return False
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in variables["messages"]]
+            variables = {**variables, "messages": messages}
         parts, length = [], 0
         try:
             for part in self._compiled.generate(variables, add_generation_prompt=True):

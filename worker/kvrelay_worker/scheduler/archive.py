@@ -19,9 +19,12 @@ class CheckpointPolicy:
     # Per prompt, beside the one at its end.
     count: int = 8
 
-    def stops(self, n_prompt: int, forks: Sequence[int], *, on_grid: bool) -> list[int]:
-        """The `forks`, where a later prompt is likely to diverge, and the last page boundary; then an even spread."""
-        wanted = [*(fork - fork % PAGE_TOKENS if on_grid else fork for fork in forks), page_start(n_prompt)]
+    def stops(self, n_prompt: int, forks: Sequence[int], others: Sequence[int] = ()) -> list[int]:
+        """The `forks`, where a later prompt is likely to diverge, the last page boundary and the `others`.
+
+        What is left of the count is spread evenly.
+        """
+        wanted = [*forks, page_start(n_prompt), *others]
         likely = [stop for stop in dict.fromkeys(wanted) if 0 < stop < n_prompt][: self.count]
         every = -(-self.every_tokens // PAGE_TOKENS) * PAGE_TOKENS
         spacing = every * -(-n_prompt // (every * (self.count - len(likely) + 1)))
@@ -35,14 +38,16 @@ class Archive:
     def stops(self, job: Job) -> list[int]:
         """Where the prompt has checkpoints, its end included. Any thread may ask."""
         engine, stops = self._engine, []
-        if engine.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
-            stops = self._policy.stops(
-                job.n_prompt, (job.work.last_turn_tokens, job.branch_tokens), on_grid=engine.exact
-            )
-        return [*stops, job.n_prompt]
+        if job.units.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
+            forks = [job.work.last_turn_tokens, job.branch_tokens]
+            if engine.exact:
+                forks = [fork - fork % PAGE_TOKENS for fork in forks]
+            # The last image first, since it costs the most to evaluate again.
+            stops = self._policy.stops(job.n_prompt, [*job.image_ends[-1:], *forks], job.image_ends[-2::-1])
+        return [*sorted(set(map(job.chain.cuts.floor, stops)) - {0}), job.n_prompt]
 
     def page(self, job: Job, end: int) -> Section:
-        return Section.of(PAGE, job.chain, end, self._engine.export_page(job.slot, page_start(end), end))
+        return Section.of(PAGE, job.chain, end, job.units.export_page(job.slot, job.chain.cuts, end))
 
     def prefilled(self, job: Job, row: Logits | None) -> list[Section]:
         """Stores what the last chunk of prompt completed. Returns the checkpoint and logits taken at its end."""
@@ -63,7 +68,7 @@ class Archive:
 
     def answered(self, job: Job) -> None:
         """Stores the generated tokens, which the next turn of a chat sends back as prompt."""
-        if self._engine.exact or job.n_tokens <= job.n_prompt:
+        if self._engine.exact or not job.cacheable or job.n_tokens <= job.n_prompt:
             return
         job.chain.extend(job.tokens[len(job.chain.tokens) : job.n_tokens])
         self._store_pages(job, job.n_tokens)
@@ -72,9 +77,9 @@ class Archive:
                 self._cache.put(section, job.staging)
 
     def _checkpoint(self, job: Job) -> list[Section]:
-        if not self._engine.needs_checkpoint:
+        if not job.units.needs_checkpoint:
             return []
-        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, self._engine.export_checkpoint(job.slot))]
+        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, job.units.export_checkpoint(job.slot))]
 
     def _store_pages(self, job: Job, n_tokens: int) -> None:
         while job.archived_tokens < n_tokens:

@@ -19,6 +19,21 @@ Batch = list[tuple[Job, int]]
 _OLDEST_EVERY = 4
 
 
+def _is_ready(job: Job) -> bool:
+    """Not while it waits for the projector."""
+    tile = job.chain.cuts.next_tile(job.n_tokens)
+    return tile is None or job.n_tokens < tile.start or tile.start in job.patches
+
+
+def _within_tiles(job: Job, end: int) -> int:
+    """A batch is all text, or all of one tile."""
+    if (tile := job.chain.cuts.next_tile(job.n_tokens)) is None:
+        return end
+    if job.n_tokens < tile.start:
+        return min(end, tile.start)
+    return min(end, tile.stop) if job.patches[tile.start].causal else tile.stop
+
+
 class Batcher:
     def __init__(self, meter: PaceMeter, batch_tokens: int, *, exact: bool) -> None:
         self._meter, self._batch_tokens, self._exact = meter, batch_tokens, exact
@@ -44,14 +59,16 @@ class Batcher:
     def chunk(self, jobs: Sequence[Job], round_s: float) -> Batch:
         """`round_s` is what the streams' last round took."""
         streams = self._streams(jobs)
-        waiting = [job for job in jobs if job.state is State.PREFILLING and job not in streams]
+        waiting = [job for job in jobs if job.state is State.PREFILLING and job not in streams and _is_ready(job)]
         if not waiting:
             return []
         if next(self._turns) % _OLDEST_EVERY:
             waiting.sort(key=lambda job: len(job.tokens) - job.n_tokens)
         first, start = waiting[0], waiting[0].n_tokens
         if self._exact:
-            return [(first, min(start + PAGE_TOKENS, first.n_prompt))]
+            # Text goes by the page grid, and a tile by its own.
+            origin = start if first.tokens[start] < 0 else page_start(start + 1)
+            return [(first, _within_tiles(first, min(origin + PAGE_TOKENS, first.n_prompt)))]
 
         room = self._batch_tokens
         if gap_s := min((job.work.max_gap_s for job in streams if job.work.max_gap_s), default=0):
@@ -62,10 +79,11 @@ class Batcher:
         end = min(start + room, stop)
         if end < stop and page_start(end + 1) >= start + TILE_TOKENS:
             end = page_start(end + 1)  # so that a page can leave as soon as it is whole
+        end = _within_tiles(first, end)
         batch, room = [(first, end)], room - (end - start)
         # Only prompts so short that their cells cost the others nothing.
-        for job in waiting[1:] if end <= TILE_TOKENS else ():
-            if len(job.tokens) <= min(room, TILE_TOKENS) and job.stops == [len(job.tokens)]:
+        for job in waiting[1:] if end <= TILE_TOKENS and not first.image_ends else ():
+            if len(job.tokens) <= min(room, TILE_TOKENS) and job.stops == [len(job.tokens)] and not job.image_ends:
                 batch.append((job, len(job.tokens)))
                 room -= len(job.tokens)
         return batch

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault
 from kvrelay_common.pages import START, Chain, Position
-from kvrelay_worker.engine.context import Logits
+from kvrelay_worker.engine.context import Logits, Patch
 from kvrelay_worker.engine.sampler import Sampler
+from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Section
 
@@ -48,6 +49,9 @@ class Sampled(NamedTuple):
     token: int
     # The token's own (id, logprob) and then the most likely ones; empty unless asked for.
     logprobs: list[tuple[int, float]]
+    # On a step's first token: how many drafts the step checked.
+    drafted: int = 0
+    accepted: bool = False
 
 
 class Advanced(NamedTuple):
@@ -68,11 +72,17 @@ class Recomputed(NamedTuple):
 Event = Sampled | Advanced | Recomputed | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest | Fault
 
 
+class Window(NamedTuple):
+    size: int
+    keep: int
+
+
 @dataclass
 class Answer:
     sampler: Sampler
-    max_tokens: int
+    tokens_to_come: int
     logprobs: int | None
+    window: Window | None = None
 
 
 @dataclass
@@ -97,7 +107,7 @@ class Load:
 @dataclass(eq=False)
 class Job:
     work: wpb.Work
-    # The prompt and every generated token. `chain` catches up with it only when keys are needed.
+    # The prompt and every generated token, less those that a window dropped. `chain` catches up only when needed.
     tokens: list[int]
     chain: Chain
     n_prompt: int
@@ -107,6 +117,10 @@ class Job:
     answer: Answer | None = None
 
     slot: int = field(init=False)
+    # How its sections' bytes are made up.
+    units: Units = field(init=False)
+    # Cleared when the slot's state stops being what its keys say: it came from other weights, or its window wrapped.
+    cacheable: bool = True
     lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     state: State = State.FREE
     fault: Fault | None = None
@@ -119,6 +133,10 @@ class Job:
     stops: list[int] = field(default_factory=list)
     # Where the prompt parts from a cached one that had no checkpoint near.
     branch_tokens: int = 0
+    # Where the prompt's images end.
+    image_ends: list[int] = field(default_factory=list)
+    # Encoded tiles that wait to be evaluated, by their first token.
+    patches: dict[int, Patch] = field(default_factory=dict)
     archived_tokens: int = 0
     # Keys of the cached sections that went into the slot.
     sources: list[bytes] = field(default_factory=list)
@@ -131,4 +149,7 @@ class Job:
 
     @property
     def tokens_to_come(self) -> int:
-        return self.answer.max_tokens - (len(self.tokens) - self.n_prompt) if self.answer else 0
+        return self.answer.tokens_to_come if self.answer else 0
+
+    def most_tokens(self, slot_tokens: int) -> int:
+        return min(slot_tokens, self.answer.window.size) if self.answer and self.answer.window else slot_tokens

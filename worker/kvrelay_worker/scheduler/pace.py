@@ -7,7 +7,7 @@ from kvrelay_common.pace import TILE_TOKENS, Line, Pace
 _SMOOTHING = 0.15
 # Until depths this far apart have been seen, the slope stays near its first guess.
 _SLOPE_PRIOR_TOKENS = 100
-# One step that the operating system held up says little about the next.
+# One step that the operating system held up says little about the next. Each further one in a row may say more.
 _MAX_SURPRISE = 1.5
 # In a smaller chunk, reading the weights once outweighs the tokens.
 _MIN_SAMPLE_TOKENS = 8
@@ -20,10 +20,13 @@ class _Fit:
     def __init__(self, token_s: float, doubling_tokens: int, depth: float = 0.0) -> None:
         self._guess = token_s / (doubling_tokens + depth)
         self._depth, self._seconds, self._variance, self._covariance = depth, token_s, 0.0, 0.0
+        self._surprise = _MAX_SURPRISE
         self.line = Line(token_s - self._guess * depth, self._guess)
 
     def add(self, depth: float, token_s: float) -> None:
-        run, rise = depth - self._depth, min(token_s, _MAX_SURPRISE * self.line.at(depth)) - self._seconds
+        credible_s = self._surprise * self.line.at(depth)
+        self._surprise = self._surprise * _MAX_SURPRISE if token_s > credible_s else _MAX_SURPRISE
+        run, rise = depth - self._depth, min(token_s, credible_s) - self._seconds
         self._depth += _SMOOTHING * run
         self._seconds += _SMOOTHING * rise
         self._variance = (1 - _SMOOTHING) * (self._variance + _SMOOTHING * run * run)

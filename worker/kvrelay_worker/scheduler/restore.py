@@ -6,35 +6,42 @@ Pages come in order, then the checkpoint, then the logits. Nothing is recorded i
 import numpy as np
 
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.cuts import Cuts
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.pages import child_key, page_start, text_position
-from kvrelay_worker.engine.engine import Engine
+from kvrelay_common.pages import Chain, child_key, page_start
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.jobs import Job, Load
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Section, digest_of
 
 
-def check_length(engine: Engine, header: Header) -> None:
+def _cuts_of(header: Header, chain: Chain) -> Cuts:
+    """A cached page may run on past the tokens that we share with it."""
+    if header.tail == chain.tail(header.n_tokens).tobytes():
+        return chain.cuts
+    return Cuts(np.concatenate([chain.tokens[: page_start(header.n_tokens)], np.frombuffer(header.tail, np.int32)]))
+
+
+def check_length(job: Job, header: Header) -> None:
     """Needs no data, so a receiver calls it before it sets memory aside."""
+    units = job.units
     if header.kind == LOGITS:
-        if header.length != (expected := 4 * engine.vocabulary.size):
+        if header.length != (expected := 4 * units.engine.vocabulary.size):
             raise Fault(Reason.BAD_LOGITS, f"the logits have {header.length} bytes, not {expected}")
     elif header.kind == PAGE:
-        if header.length != (expected := engine.page_bytes(header.n_tokens - page_start(header.n_tokens))):
+        if header.length != (expected := units.page_bytes(_cuts_of(header, job.chain), header.n_tokens)):
             raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, not {expected}")
-    elif header.kind != CHECKPOINT or not engine.needs_checkpoint:
+    elif header.kind != CHECKPOINT or not units.needs_checkpoint:
         raise Fault(Reason.BAD_FRAME, f"this model has no sections of kind {header.kind}")
-    elif header.length > (limit := engine.max_checkpoint_bytes(header.n_tokens)):
+    elif header.length > (limit := units.max_checkpoint_bytes(header.n_tokens)):
         raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, above the limit of {limit}")
 
 
-def restore(engine: Engine, job: Job, load: Load, section: Section, *, received: bool) -> None:
-    header = section.header
-    check_length(engine, header)
+def restore(job: Job, load: Load, section: Section, *, received: bool) -> None:
+    header, units = section.header, job.units
+    check_length(job, header)
     digest = digest_of(section.data)
     if digest != header.digest or len(section.data) != header.length:
         raise Fault(Reason.BAD_CHECKSUM, f"{header} does not match its digest")
-    # A cached page may run on past the tokens that we share with it.
     start, end = page_start(header.n_tokens), header.n_tokens
     keep = min(end, load.n_tokens) if header.kind == PAGE else end
     # Keys are chained from the fingerprint, so state of any other model or prompt fails here.
@@ -43,21 +50,21 @@ def restore(engine: Engine, job: Job, load: Load, section: Section, *, received:
     )
     if key != header.key or not header.tail.startswith(job.chain.tail(keep).tobytes()):
         raise Fault(Reason.BAD_FRAME, f"{header} is not part of the expected prompt")
-    if header.kind != LOGITS and not engine.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
-        raise Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
 
     try:
+        if header.kind != LOGITS and not units.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
+            raise Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
         if header.kind == PAGE:
             if start != load.paged_tokens:
                 raise Fault(Reason.BAD_FRAME, f"{header} does not follow token {load.paged_tokens}")
-            engine.import_page(job.slot, section.data, start, end, keep)
+            units.import_page(job.slot, section.data, _cuts_of(header, job.chain), end, keep)
             load.paged_tokens, load.last_page_key = keep, key
         elif header.kind == CHECKPOINT and end < load.n_tokens:
             pass  # an earlier checkpoint, which travels along for the cache
         elif load.paged_tokens != load.n_tokens or end != load.n_tokens or load.logits:
             raise Fault(Reason.BAD_FRAME, f"{header} is out of order")
         elif header.kind == CHECKPOINT:
-            engine.import_checkpoint(job.slot, section.data)
+            units.import_checkpoint(job.slot, section.data)
             load.checkpoint = section
         elif not np.isfinite(section.data.view("<f4")).all():
             raise Fault(Reason.NON_FINITE_LOGITS, "the trailing logits are not finite")
@@ -70,22 +77,21 @@ def restore(engine: Engine, job: Job, load: Load, section: Section, *, received:
         load.received_bytes += len(section.data)
 
 
-def seal(engine: Engine, job: Job, load: Load, *, ends_prompt: bool) -> wpb.StateSummary:
+def seal(job: Job, load: Load, *, ends_prompt: bool) -> wpb.StateSummary:
     """Checks that the state is whole, records it in the job, and says what was observed."""
-    if load.paged_tokens != load.n_tokens or (engine.needs_checkpoint and not load.checkpoint):
+    if load.paged_tokens != load.n_tokens or (job.units.needs_checkpoint and not load.checkpoint):
         raise Fault(Reason.TRUNCATED, f"the state ends early, with {load.paged_tokens} of {load.n_tokens} tokens paged")
     if not load.logits and (load.n_tokens == len(job.tokens) or ends_prompt):
         raise Fault(Reason.BAD_LOGITS, "the trailing logits are missing")
-    next_pos = engine.next_pos(job.slot)
-    if next_pos != text_position(load.n_tokens):
-        raise Fault(Reason.RESTORE_FAILED, f"the engine reads next position {next_pos} after {load.n_tokens} tokens")
-    if not engine.holds_cells(job.slot, load.n_tokens):
-        raise Fault(Reason.RESTORE_FAILED, f"the engine does not hold a cell for each of {load.n_tokens} tokens")
-    job.n_tokens, job.next_pos = load.paged_tokens, next_pos
+    try:
+        job.units.seal(job.slot, job.chain.cuts, load.n_tokens, load.checkpoint.data if load.checkpoint else None)
+    except EngineError as error:
+        raise Fault(Reason.RESTORE_FAILED, str(error)) from None
+    job.n_tokens, job.next_pos = load.paged_tokens, job.chain.cuts.position(load.paged_tokens)
     return wpb.StateSummary(
-        fingerprint=engine.fingerprint_digest,
+        fingerprint=job.work.fingerprint,
         n_tokens=job.n_tokens,
-        next_pos=next_pos,
+        next_pos=job.next_pos,
         last_page_key=load.last_page_key,
         digests=load.received_digests,
         state_bytes=load.received_bytes,

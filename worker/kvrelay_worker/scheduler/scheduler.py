@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,16 +11,17 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import START, Position
-from kvrelay_worker.engine.context import Logits, Run
-from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.context import Logits, Patch, Run
 from kvrelay_worker.engine.sampler import top_logprobs
 from kvrelay_worker.errors import EngineError
-from kvrelay_worker.scheduler import restore
+from kvrelay_worker.scheduler import restore, rotation
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.batching import Batch, Batcher
 from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sampled, State
 from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
+from kvrelay_worker.scheduler.speculation import Speculation
+from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache, Staging
 from kvrelay_worker.state.sections import Section
@@ -31,20 +32,31 @@ _RESET_TRIES = 3
 _RUNNING = (State.PREFILLING, State.DECODING)
 
 
+def _run_of(job: Job, end: int) -> Run:
+    start = job.n_tokens
+    run = Run(job.slot, job.tokens[start:end], job.next_pos, end in (job.n_prompt, len(job.tokens)))
+    if run.tokens[0] >= 0:
+        return run
+    first = job.chain.cuts.floor(start)
+    return run._replace(patch=job.patches[first].part(start - first, end - first))
+
+
 class Scheduler:
     def __init__(
         self,
-        engine: Engine,
+        units: Units,
         cache: Cache,
         archive: Archive,
         watchdog: Watchdog,
         publish: Callable[[list[tuple[Job, Event]], bool], None],
         stream_interval_s: float = 0.0,
+        speculation: Speculation | None = None,
     ) -> None:
         """`publish` takes events, and whether a slot was freed, to the event loop."""
-        self.engine, self.watchdog = engine, watchdog
+        self.engine = engine = units.engine
+        self.units, self.watchdog, self._speculation = units, watchdog, speculation
         self.slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
-        self.meter = PaceMeter(engine.prompt_token_s, engine.step_s, *engine.state_sizes())
+        self.meter = PaceMeter(engine.prompt_token_s, engine.step_s, *units.state_sizes())
         self._batcher = Batcher(self.meter, engine.batch_tokens, exact=engine.exact)
         self.resets = self.evaluated_tokens = 0
         self._cache, self.archive, self._publish = cache, archive, publish
@@ -71,10 +83,29 @@ class Scheduler:
         # An earlier batch of this step may have ended some of these.
         if not (batch := [entry for entry in batch if entry[0].state in _RUNNING]):
             return
-        results = self._evaluate(batch, is_chunk=is_chunk)
-        for job, end, row in results:
-            self._record(job, end, row)
-        for job, _, row in results:
+        jobs, runs = [job for job, _ in batch], [_run_of(job, end) for job, end in batch]
+        speculation = None if is_chunk else self._speculation
+        size = sum(len(run.tokens) for run in runs), sum(end for _, end in batch)
+        started_s = time.monotonic()
+        try:
+            if speculation:
+                self.watchdog.begin(started_s, len(runs) * (1 + self.engine.options.draft_tokens), size[1])
+                round_s = self.meter.snapshot().round_s(len(runs))
+                runs = speculation.extend(jobs, runs, round_s)
+            rows = self._evaluate(jobs, runs, size[1], is_chunk=is_chunk)
+            # Every row is used before any draft is taken back, which may evaluate.
+            sampled = [self._record(*entry) for entry in zip(jobs, runs, rows, strict=True)]
+            if speculation:
+                for job, run, tokens in zip(jobs, runs, sampled, strict=True):
+                    if job.state is State.DECODING:
+                        speculation.conclude(run, tokens)
+                if lengths := [run.drafted for run in runs if run.drafted]:
+                    speculation.governor.took(lengths, ((time.monotonic() - started_s) / round_s - 1) * len(runs))
+        except EngineError as error:
+            for job in (job for job in jobs if job.state in _RUNNING):
+                self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+            return
+        for job, row in zip(jobs, rows, strict=True):
             self._settle(job, row)
         while victim := self.slots.to_preempt():
             self.end(victim, Fault(Reason.PREEMPTED, "the pool of cells is full"))
@@ -84,46 +115,56 @@ class Scheduler:
             self._publish(self._events, self._freed)
             self._events, self._freed, self._flushed_s = [], False, time.monotonic()
 
-    def _evaluate(self, chosen: Batch, *, is_chunk: bool) -> list[tuple[Job, int, Logits | None]]:
-        """The results of the jobs that are still sound afterwards."""
-        runs = [
-            Run(job.slot, job.tokens[job.n_tokens : end], job.next_pos, end in (job.n_prompt, len(job.tokens)))
-            for job, end in chosen
-        ]
-        size = sum(len(run.tokens) for run in runs), sum(end for _, end in chosen)
-        started_s = time.monotonic()
-        self.watchdog.begin(started_s, *size)
-        try:
-            rows = self.engine.evaluate(runs)
-        except EngineError as error:
-            for job, _ in chosen:
-                self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
-            return []
+    def _evaluate(
+        self, jobs: Sequence[Job], runs: Sequence[Run], depth_tokens: int, *, is_chunk: bool
+    ) -> list[Logits | None]:
+        """Jobs that are not sound afterwards are no longer running."""
+        count, started_s = sum(len(run.tokens) for run in runs), time.monotonic()
+        self.watchdog.begin(started_s, count, depth_tokens)
+        rows = self.engine.evaluate(runs)
+        if self.units.drafter:
+            self.units.drafter.note(runs)
         seconds = time.monotonic() - started_s
-        self.watchdog.measured(*size, seconds)
+        self.watchdog.measured(count, depth_tokens, seconds)
         if is_chunk:
             beside_streams = any(job.state is State.DECODING for job in self.slots.jobs)
-            self.meter.chunk_took(chosen[0][0].n_tokens, size[0], seconds, beside_streams=beside_streams)
-        else:
-            self.meter.batch_took(len(chosen), size[1] / len(chosen), seconds)
-        results = [(job, end, row) for (job, end), row in zip(chosen, rows, strict=True)]
-        if broken := [job for job, _, row in results if row is not None and not np.isfinite(row).all()]:
+            self.meter.chunk_took(jobs[0].n_tokens, count, seconds, beside_streams=beside_streams)
+        elif count == len(runs):
+            self.meter.batch_took(count, depth_tokens / count, seconds)
+        if broken := [
+            job for job, row in zip(jobs, rows, strict=True) if row is not None and not np.isfinite(row).all()
+        ]:
             for job in broken:
                 self.fail(job, Fault(Reason.NON_FINITE_LOGITS, "the model gave non-finite logits"))
             self._scrub(broken)
-        return [result for result in results if result[0].state in _RUNNING]
+        return rows
 
-    def _record(self, job: Job, end: int, row: Logits | None) -> None:
-        count = end - job.n_tokens
-        job.n_tokens, job.next_pos = end, Position(job.next_pos + count)
+    def _record(self, job: Job, run: Run, rows: Logits | None) -> list[int]:
+        """Returns the tokens that a stream sampled."""
         if job.state is State.DECODING:
-            assert row is not None
-            self._sample(job, row)
-        elif end > job.n_prompt:
-            job.progress.replayed_tokens += count
-        else:
-            job.progress.evaluated_tokens += count
-            self.evaluated_tokens += count
+            assert rows is not None
+            return self._check_drafts(job, run, rows if run.drafted else rows[np.newaxis])
+        if job.state is State.PREFILLING:
+            count, cuts = len(run.tokens), job.chain.cuts
+            if run.patch and cuts.floor(job.n_tokens + count) > job.n_tokens:
+                del job.patches[cuts.floor(job.n_tokens)]
+            job.n_tokens += count
+            job.next_pos = cuts.position(job.n_tokens)
+            if job.n_tokens > job.n_prompt:
+                job.progress.replayed_tokens += count
+            else:
+                job.progress.evaluated_tokens += count
+                self.evaluated_tokens += count
+        return []
+
+    def _check_drafts(self, job: Job, run: Run, rows: Logits) -> list[int]:
+        first = len(job.tokens)
+        for index, row in enumerate(rows):
+            job.n_tokens, job.next_pos = job.n_tokens + 1, Position(job.next_pos + 1)
+            draft = run.tokens[index + 1] if index < run.drafted else None
+            if not self._sample(job, row, draft, 0 if index else run.drafted) or self._is_answered(job):
+                break
+        return job.tokens[first:]
 
     def _settle(self, job: Job, row: Logits | None) -> None:
         if job.state is State.PREFILLING:
@@ -133,7 +174,7 @@ class Scheduler:
                 self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
                 return
             self._proceed(job, row, sections)
-        self._end_if_answered(job)
+        self._make_room(job)
 
     def _proceed(self, job: Job, row: Logits | None, sections: list[Section]) -> None:
         """Goes on from known tokens, however they came to be in the slot."""
@@ -149,21 +190,44 @@ class Scheduler:
             job.become(State.DECODING)
             self._sample(job, row)
 
-    def _sample(self, job: Job, row: Logits) -> None:
+    def _sample(self, job: Job, row: Logits, draft: int | None = None, drafted: int = 0) -> bool:
+        """Returns whether the token is the `draft`."""
         assert job.answer is not None
         try:
             token = job.answer.sampler.sample(row)
         except InvalidRequestError as error:
-            self.end(job, Fault(Reason.GRAMMAR_FAILED, error.message))
-            return
+            self.end(job, Fault(Reason.GRAMMAR_FAILED, error.message), archive=False)
+            return False
         job.tokens.append(token)
+        job.answer.tokens_to_come -= 1
         wanted = job.answer.logprobs
-        self._events.append((job, Sampled(token, [] if wanted is None else top_logprobs(row, token, wanted))))
+        logprobs = [] if wanted is None else top_logprobs(row, token, wanted)
+        self._events.append((job, Sampled(token, logprobs, drafted, token == draft)))
+        return token == draft
 
-    def _end_if_answered(self, job: Job) -> None:
-        if job.state is State.DECODING and (not job.tokens_to_come or job.tokens[-1] in self.engine.vocabulary.ends):
+    def _is_answered(self, job: Job) -> bool:
+        return not job.tokens_to_come or job.tokens[-1] in self.engine.vocabulary.ends
+
+    def _make_room(self, job: Job) -> None:
+        """After a stream's token: frees its slot, or the cells that have left its window."""
+        if job.state is not State.DECODING or job.answer is None:
+            return
+        if self._is_answered(job):
             self.flush()
             self.end(job)
+        elif job.answer.window and len(job.tokens) > job.answer.window.size:
+            try:
+                rotation.rotate(job, job.answer.window)
+            except EngineError as error:
+                self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+            if self._speculation:
+                self._speculation.rotated(job.slot)
+
+    def add_patch(self, job: Job, start: int, patch: Patch) -> None:
+        if job.state is not State.PREFILLING:
+            raise job.fault or Fault(Reason.STALE_LEASE, "the prefill has ended")
+        job.patches[start] = patch
+        job.progress.encoded_tiles += 1
 
     def begin_load(self, job: Job, n_tokens: int, staging: Staging | None) -> None:
         """Empties the slot for the state of the first `n_tokens`. With none, the job will start cold."""
@@ -174,6 +238,8 @@ class Scheduler:
             job.become(State.LEASED)
         job.fault, job.load, job.sources = None, Load(n_tokens, staging), []
         job.become(State.RESTORING)
+        if job.units.drafter:
+            job.units.drafter.begin(job.slot)
 
     @contextmanager
     def _loading(self, job: Job) -> Iterator[Load]:
@@ -193,7 +259,7 @@ class Scheduler:
     def restore(self, job: Job, section: Section, *, received: bool) -> None:
         with self._loading(job) as load:
             try:
-                restore.restore(self.engine, job, load, section, received=received)
+                restore.restore(job, load, section, received=received)
             except Fault as fault:
                 if received:
                     raise
@@ -207,7 +273,7 @@ class Scheduler:
         """A pull has no coordinator between its two ends, so its `manifest` is checked here."""
         handoff = ending is not Ending.RESUME
         with self._loading(job) as load:
-            summary = restore.seal(self.engine, job, load, ends_prompt=handoff) if load.n_tokens else None
+            summary = restore.seal(job, load, ends_prompt=handoff) if load.n_tokens else None
             if manifest is not None:
                 assert load.staging is not None
                 if summary != manifest:
@@ -224,7 +290,7 @@ class Scheduler:
             job.become(State.WAITING)
         else:
             self._proceed(job, load.row, [section for section in (load.checkpoint, load.logits) if section])
-            self._end_if_answered(job)
+            self._make_room(job)
 
     def export_page(self, job: Job, end: int) -> Section:
         if job.state not in (State.PREFILLING, State.WAITING):
@@ -269,9 +335,12 @@ class Scheduler:
     def _clear(self, job: Job) -> None:
         self.resets += job.state is State.POISONED
         job.n_tokens, job.next_pos = 0, START
-        if not any(self.engine.clear(job.slot) for _ in range(_RESET_TRIES)):
+        job.patches.clear()
+        if self._speculation:
+            self._speculation.clear(job.slot)
+        if not any(self.units.clear(job.slot) for _ in range(_RESET_TRIES)):
             log.error("slot %d does not come clean: rebuilding its context", job.slot)
-            self.engine.rebuild(job.slot)
+            self.units.rebuild(job.slot)
             self._evict_neighbours(job)
 
     def _scrub(self, broken: list[Job]) -> None:
@@ -280,10 +349,10 @@ class Scheduler:
             self._cache.evict([*job.sources, *job.chain.page_keys(job.n_prompt)])
         for job in {self.engine.context_slots(job.slot): job for job in broken}.values():
             try:
-                self.engine.scrub(job.slot)
+                self.units.scrub(job.slot)
             except EngineError as error:
                 log.error("rebuilding the context: %s", error)
-                self.engine.rebuild(job.slot)
+                self.units.rebuild(job.slot)
             self._evict_neighbours(job)
 
     def _evict_neighbours(self, culprit: Job) -> None:

@@ -20,7 +20,7 @@ class Slots:
         return sum(len(job.tokens) for job in self.jobs)
 
     def grant(self, job: Job) -> None:
-        needed = cells_to_admit(len(job.tokens), job.tokens_to_come, self._slot_tokens)
+        needed = cells_to_admit(len(job.tokens), job.tokens_to_come, job.most_tokens(self._slot_tokens))
         with self._lock:
             if not self._free:
                 raise Fault(Reason.BUSY, "every slot is taken")

@@ -61,12 +61,14 @@ def match(trees: Sequence[Tree], chain: Chain, n_tokens: int, reuse: Reuse) -> H
         return hit
     # Going on from a restored window rounds differently from a window that was never moved.
     most = 0 if reuse.exact and reuse.windowed else min(shared, n_tokens - 1)
-    if reuse.exact:
+    if reuse.exact and not checkpoint:
         most -= most % PAGE_TOKENS
+    most = chain.cuts.floor(most)
     if not checkpoint:
         return Hit(pages[: page_count(most)], most, shared)
     for page in reversed(pages):
         for end in sorted({end for tree in trees for end in tree.checkpoint_ends(page.parent)}, reverse=True):
-            if end <= most and not (reuse.exact and end % PAGE_TOKENS) and (hit := state_at(end, checkpoint)):
+            on_grid = not reuse.exact or end % PAGE_TOKENS == 0 or chain.cuts.borders_tile(end)
+            if end <= most and on_grid and (hit := state_at(end, checkpoint)):
                 return hit
     return Hit([], 0, shared)

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import xxhash
 
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.pages import Chain, Position, page_start, text_position
+from kvrelay_common.pages import Chain, Position, page_start
 from kvrelay_worker.engine.context import Blob
 
 Kind: TypeAlias = wpb.SectionKind.ValueType
@@ -58,5 +58,5 @@ class Section:
     @classmethod
     def of(cls, kind: Kind, chain: Chain, n_tokens: int, data: Blob) -> "Section":
         parent, tail = chain.key(page_start(n_tokens)), chain.tail(n_tokens).tobytes()
-        key, next_pos = chain.key(n_tokens), text_position(n_tokens)
+        key, next_pos = chain.key(n_tokens), chain.cuts.position(n_tokens)
         return cls(Header(kind, key, n_tokens, next_pos, len(data), digest_of(data), parent, tail), data)

@@ -9,7 +9,7 @@ import grpc
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.pages import PAGE_TOKENS, Chain, page_count, text_position
+from kvrelay_common.pages import PAGE_TOKENS, Chain, page_count
 from kvrelay_worker.loader import Loader
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job
@@ -41,7 +41,7 @@ async def offer(
     summary = wpb.StateSummary(
         fingerprint=work.fingerprint,
         n_tokens=hit.n_tokens,
-        next_pos=text_position(hit.n_tokens),
+        next_pos=chain.cuts.position(hit.n_tokens),
         last_page_key=hit.headers[n_pages - 1].key,
         digests=[header.digest for header in headers],
         state_bytes=sum(header.length for header in headers),
@@ -80,6 +80,7 @@ async def pull(runtime: Runtime, job: Job, limit: int, held_tokens: int) -> bool
             lease=job.lease,
             compress=link.meter.should_compress(runtime.links.compression),
         )
+        del request.work.images[:]
         request.work.prompt.extend(job.tokens[job.n_prompt : limit])
         call = WorkerServiceStub(link.channel).StateGet(request)
         try:

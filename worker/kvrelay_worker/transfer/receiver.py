@@ -19,7 +19,7 @@ class Inbox:
     """A lease that expects a transfer. Meanwhile it loads the pages that the sender may leave out."""
 
     def __init__(self, runtime: Runtime, job: Job) -> None:
-        self._runtime, self._job = runtime, job
+        self._runtime, self._job, self.fingerprint = runtime, job, job.work.fingerprint
         job.staging = Staging()
         held = MISS if job.work.cold else runtime.cache.whole_pages(job.chain, job.n_prompt)
         self.held_pages = len(held.headers)
@@ -28,7 +28,7 @@ class Inbox:
 
     async def receive(self, first: wpb.TransferRequest, rest: AsyncIterator[wpb.TransferRequest], reply: Reply) -> None:
         runtime, job = self._runtime, self._job
-        decoder = Decoder(job.lease, runtime.engine.fingerprint_digest, self._loader.admit)
+        decoder = Decoder(job.lease, self.fingerprint, self._loader.admit)
         try:
             await asyncio.shield(self.priming)
             frame: wpb.TransferRequest | None = first

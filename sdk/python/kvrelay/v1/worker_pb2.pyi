@@ -165,6 +165,12 @@ class WatchResponse(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     LINK_BYTES_PER_S_FIELD_NUMBER: _builtins.int
     ALIAS_FIELD_NUMBER: _builtins.int
+    PROJECTOR_FIELD_NUMBER: _builtins.int
+    KIN_FIELD_NUMBER: _builtins.int
+    ACCEPTS_KIN_FIELD_NUMBER: _builtins.int
+    MAX_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    ROTATION_TOKENS_FIELD_NUMBER: _builtins.int
+    NO_ROTATION_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -177,6 +183,17 @@ class WatchResponse(_message.Message):
     """The worker takes no work of the other role while a worker of that role is up."""
     alias: _builtins.str
     """While loading: the worker's --alias."""
+    projector: _builtins.str
+    """Names the worker's projector and its settings; empty if it has none."""
+    kin: _builtins.bytes
+    """Beside equal fingerprints, a handoff is possible where the receiver accepts the sender's kin: other weights of
+    one --state-group, or the same state with no draft in it.
+    """
+    max_prefill_tokens: _builtins.int
+    """The most prompt tokens that it evaluates while another worker could. Zero is no limit."""
+    rotation_tokens: _builtins.int
+    """How far a rotating window may run, prompt included; or why it may not."""
+    no_rotation: _builtins.str
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
@@ -193,6 +210,8 @@ class WatchResponse(_message.Message):
     def link_bytes_per_s(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Recently measured, by the peer's address."""
 
+    @_builtins.property
+    def accepts_kin(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -209,10 +228,16 @@ class WatchResponse(_message.Message):
         pinned: _builtins.bool = ...,
         link_bytes_per_s: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         alias: _builtins.str = ...,
+        projector: _builtins.str = ...,
+        kin: _builtins.bytes = ...,
+        accepts_kin: _abc.Iterable[_builtins.bytes] | None = ...,
+        max_prefill_tokens: _builtins.int = ...,
+        rotation_tokens: _builtins.int = ...,
+        no_rotation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "link_bytes_per_s", b"link_bytes_per_s", "n_vocab", b"n_vocab", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_kin", b"accepts_kin", "alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "kin", b"kin", "link_bytes_per_s", b"link_bytes_per_s", "max_prefill_tokens", b"max_prefill_tokens", "n_vocab", b"n_vocab", "no_rotation", b"no_rotation", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "projector", b"projector", "rotation_tokens", b"rotation_tokens", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -299,10 +324,13 @@ class PrepareRequest(_message.Message):
     ADD_SPECIAL_FIELD_NUMBER: _builtins.int
     PARSE_SPECIAL_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
+    PROJECTOR_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
     """The call fails unless the worker has these weights."""
     add_special: _builtins.bool
     parse_special: _builtins.bool
+    projector: _builtins.str
+    """For a chat with images: the call fails unless the worker has this projector."""
     @_builtins.property
     def prompt(self) -> _inference_pb2.Prompt: ...
     @_builtins.property
@@ -315,10 +343,11 @@ class PrepareRequest(_message.Message):
         add_special: _builtins.bool | None = ...,
         parse_special: _builtins.bool | None = ...,
         constraint: _inference_pb2.Constraint | None = ...,
+        projector: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "prompt", b"prompt", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "projector", b"projector", "prompt", b"prompt", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special: _TypeAlias = _typing.Literal["add_special"]  # noqa: Y015
     _WhichOneofArgType__add_special: _TypeAlias = _typing.Literal["_add_special", b"_add_special"]  # noqa: Y015
@@ -341,6 +370,7 @@ class PrepareResponse(_message.Message):
     LAST_TURN_TOKENS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     REASONING_LIMIT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """For DecodeOpen; empty if the answer is free."""
     last_turn_tokens: _builtins.int
@@ -355,6 +385,10 @@ class PrepareResponse(_message.Message):
 
     @_builtins.property
     def reasoning_limit(self) -> Global___ReasoningLimit: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
+        """What each of the chat's images became, in their order. The cells of an image have negative ids."""
+
     def __init__(
         self,
         *,
@@ -364,10 +398,11 @@ class PrepareResponse(_message.Message):
         last_turn_tokens: _builtins.int = ...,
         sampling: _inference_pb2.Sampling | None = ...,
         reasoning_limit: Global___ReasoningLimit | None = ...,
+        images: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "last_turn_tokens", b"last_turn_tokens", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "images", b"images", "last_turn_tokens", b"last_turn_tokens", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -496,11 +531,17 @@ class Token(_message.Message):
     CONTROL_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.bytes
     control: _builtins.bool
     end: _builtins.bool
     """An end-of-generation token."""
+    drafted: _builtins.int
+    """On the first token of a step: how many drafted tokens the step checked."""
+    accepted: _builtins.bool
+    """It had been drafted."""
     @_builtins.property
     def logprobs(self) -> _inference_pb2.TokenLogprobs: ...
     def __init__(
@@ -511,10 +552,12 @@ class Token(_message.Message):
         control: _builtins.bool = ...,
         end: _builtins.bool = ...,
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "end", b"end", "id", b"id", "logprobs", b"logprobs", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "control", b"control", "drafted", b"drafted", "end", b"end", "id", b"id", "logprobs", b"logprobs", "piece", b"piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -535,6 +578,8 @@ class Work(_message.Message):
     LAST_TURN_TOKENS_FIELD_NUMBER: _builtins.int
     SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
     MAX_GAP_S_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    KIN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     coordinator_id: _builtins.str
     fingerprint: _builtins.bytes
@@ -546,8 +591,14 @@ class Work(_message.Message):
     """A worker that may hold more of the prompt than the one that is to evaluate it."""
     max_gap_s: _builtins.float
     """The longest that other requests' prompts may hold up this one's tokens. Zero is no limit."""
+    kin: _builtins.bytes
+    """The sender's, where `fingerprint` is the sender's and not the receiver's."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """Only for a worker that may have to evaluate the prompt."""
+
     def __init__(
         self,
         *,
@@ -560,14 +611,39 @@ class Work(_message.Message):
         last_turn_tokens: _builtins.int = ...,
         source_address: _builtins.str = ...,
         max_gap_s: _builtins.float = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
+        kin: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "last_turn_tokens", b"last_turn_tokens", "max_gap_s", b"max_gap_s", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "images", b"images", "kin", b"kin", "last_turn_tokens", b"last_turn_tokens", "max_gap_s", b"max_gap_s", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Work: _TypeAlias = Work  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    file: _builtins.bytes
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        file: _builtins.bytes = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class DecodeRequest(_message.Message):
@@ -618,6 +694,9 @@ class DecodeOpen(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     LOCAL_FIELD_NUMBER: _builtins.int
     REASONING_LIMIT_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    COVERED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_TAIL_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     max_tokens: _builtins.int
     """Counts `accepted` too."""
@@ -625,6 +704,8 @@ class DecodeOpen(_message.Message):
     grammar: _builtins.str
     local: _builtins.bool
     """As if PrefillHere followed."""
+    covered_tokens: _builtins.int
+    """How many of `accepted` a rebuilt window has made part of the prompt, or dropped."""
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
@@ -637,6 +718,12 @@ class DecodeOpen(_message.Message):
 
     @_builtins.property
     def reasoning_limit(self) -> Global___ReasoningLimit: ...
+    @_builtins.property
+    def window(self) -> _inference_pb2.Window: ...
+    @_builtins.property
+    def prompt_tail(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The last text tokens of the request's own prompt, for the repeat penalty."""
+
     def __init__(
         self,
         *,
@@ -649,10 +736,13 @@ class DecodeOpen(_message.Message):
         grammar: _builtins.str = ...,
         local: _builtins.bool = ...,
         reasoning_limit: Global___ReasoningLimit | None = ...,
+        window: _inference_pb2.Window | None = ...,
+        covered_tokens: _builtins.int = ...,
+        prompt_tail: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "accepted", b"accepted", "choice", b"choice", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -798,10 +888,12 @@ class PrefillProgress(_message.Message):
     EVALUATED_TOKENS_FIELD_NUMBER: _builtins.int
     REPLAYED_TOKENS_FIELD_NUMBER: _builtins.int
     RESTORE_S_FIELD_NUMBER: _builtins.int
+    ENCODED_TILES_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     evaluated_tokens: _builtins.int
     replayed_tokens: _builtins.int
     restore_s: _builtins.float
+    encoded_tiles: _builtins.int
     def __init__(
         self,
         *,
@@ -809,10 +901,11 @@ class PrefillProgress(_message.Message):
         evaluated_tokens: _builtins.int = ...,
         replayed_tokens: _builtins.int = ...,
         restore_s: _builtins.float = ...,
+        encoded_tiles: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "evaluated_tokens", b"evaluated_tokens", "replayed_tokens", b"replayed_tokens", "restore_s", b"restore_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "encoded_tiles", b"encoded_tiles", "evaluated_tokens", b"evaluated_tokens", "replayed_tokens", b"replayed_tokens", "restore_s", b"restore_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

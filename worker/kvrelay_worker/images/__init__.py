@@ -1,0 +1,1 @@
+"""From image files to tokens, and to the cells that the engine evaluates for them."""
