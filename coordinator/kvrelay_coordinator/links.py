@@ -44,15 +44,23 @@ class LinkChecks:
         self._trials: dict[tuple[str, str, str], _Trial] = {}
 
     def _pairs(self) -> Iterator[tuple[Connection, Connection]]:
-        """Sender and receiver. Any two workers with one fingerprint may exchange state, whatever their roles."""
+        """Sender and receiver, whatever their roles: a few for each receiver, and all that state has lately crossed."""
+        ready = [
+            connection for connection in self._connections.values() if connection.view.ready and connection.instance
+        ]
         groups = defaultdict(list)
-        for connection in self._connections.values():
-            if connection.view.ready and connection.instance:
-                groups[connection.view.fingerprint].append(connection)
-        for group in groups.values():
-            for index, receiver in enumerate(group):
-                for step in range(1, min(len(group), _SENDERS + 1)):
-                    yield group[index - step], receiver
+        for connection in ready:
+            # The first kin that it accepts is the widest.
+            groups[next(iter(connection.view.report.accepts_kin), connection.view.fingerprint)].append(connection)
+        pairs = [
+            (group[index - step], receiver)
+            for group in groups.values()
+            for index, receiver in enumerate(group)
+            for step in range(1, min(len(group), _SENDERS + 1))
+        ]
+        at = {connection.view.peer_address: connection for connection in ready}
+        pairs += [(one, at[address]) for one in ready for address in one.view.report.link_bytes_per_s if address in at]
+        return (pair for pair in dict.fromkeys(pairs) if pair[1].view.takes_state_of(pair[0].view))
 
     def describe(self) -> Iterator[pb.Link]:
         for sender, receiver in self._pairs():

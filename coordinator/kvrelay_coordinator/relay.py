@@ -169,7 +169,11 @@ class Relay:
         started_s = time.monotonic()
         validation.check_request(request)
         earlier = request.resume.started
-        pin = await self._preparer.pin(earlier.model or request.model, earlier.weights)
+        model, weights = earlier.model or request.model, earlier.weights
+        if request.decode_worker or request.prefill_worker:
+            named = await self._preparer.wait_for(lambda: catalog.named_workers(request, self._fleet.views))
+            model, weights = named.model, weights or named.weights
+        pin = await self._preparer.pin(model, weights)
         validation.check_bias_tokens(request.sampling, pin.n_vocab)
         window = window_of(request.window, Window(self._config.window, self._config.keep), pin)
         started = pb.Started(
@@ -203,6 +207,7 @@ class Relay:
                 need = Need(
                     pin, keys, max_tokens, window_tokens=window.size if window else 0, projector=prepared.projector
                 )
+                need.decode_worker, need.prefill_worker = request.decode_worker, request.prefill_worker
                 choices.append(Choice(admitted, index, need, prepared, n))
                 if index in request.resume.delivered:
                     choices[-1].replay(

@@ -15,6 +15,8 @@ import pytest
 import yaml
 
 import kvrelay
+from kvrelay import InvalidRequestError
+from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import wait_until
 from kvrelay_cli.main import cli
 
@@ -65,11 +67,38 @@ def test_verify_passes_good_state_and_fails_bad(pair, tiny):
     report = json.loads(out)
     assert (status, report["ok"], report["trace"]["route"], len(report["tokens"])) == (0, True, "remote", 32)
     assert report["max_difference"] < 0.005
+    assert [(one["sender"], one["same_top_token"], one["drift"] < 0.005) for one in report["pairs"]] == [
+        ("decode-0", 1, True),
+        ("prefill-0", 1, True),
+    ]
     pair.prefill.faults.arm("zeroed_page")
     status, out, _ = run("verify", "--grpc", pair.coordinator.address, "--tolerance", 0.005)
     assert (status, "ABOVE" in out) == (1, True)
     status, _, err = run("verify", "--grpc", pair.coordinator.address, "--model", tiny(seed=1))
     assert (status, "weights differ" in err) == (1, True)
+
+
+def test_verify_compares_unequal_workers(rig, tiny):
+    """Its recurrent state is large enough to time a link with."""
+    model, adapter = tiny("qwen35", state=256), tiny_models.write_adapter(rig.folder / "lora.gguf", "qwen35")
+    settings = {"state_group": "g", "lora": [str(adapter)], "rope_freq_base": 5000, "flash_attn": "off"}
+    rig.worker(tiny("qwen35", state=256, seed=1), "prefill", **settings)
+    rig.worker(model, "decode", **settings)
+    rig.worker(model, "decode", **{**settings, "cache_type_k": "f32"})
+    coordinator = rig.coordinator(route="remote")
+    coordinator.wait_ready()
+    status, out, err = run("verify", "--grpc", coordinator.address, "--lora", adapter, "--max-tokens=8", "--json")
+    assert status == 0, err
+    report = json.loads(out)
+    pairs = {(one["sender"], one["receiver"]): one for one in report["pairs"]}
+    assert (len(pairs), report["max_difference"] < 0.005) == (6, True)
+    mixed, unfit = pairs["prefill-0", "decode-0"], pairs["decode-1", "decode-0"]
+    assert (mixed["mixed_weights"], mixed["drift"] > 0.1, mixed["link_bytes_per_s"] > 0) == (True, True, True)
+    assert (unfit["drift"], unfit["alone_drift"] < 0.005, "type_k" in unfit["problem"]) == (None, True, True)
+    for options in ({"decode_worker": "nobody"}, {"prefill_worker": "prefill-0"}):
+        with pytest.raises(InvalidRequestError) as refusal:
+            coordinator.client.generate("a", **options)
+        assert [refusal.value.field] == list(options)
 
 
 def test_demo(tiny):

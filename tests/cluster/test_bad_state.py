@@ -1,6 +1,7 @@
 """Bad state is caught, the client still gets the right answer, and nobody else is harmed."""
 
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -94,12 +95,21 @@ def test_at_last_the_decode_worker_prefills(rig, tiny):
 
 
 def test_another_prefill_worker_is_tried_after_a_resend(rig, tiny):
-    bad, good, decode = (rig.worker(tiny(), role) for role in ("prefill", "prefill", "decode"))
-    pair = Pair(tiny(), bad, decode, rig.coordinator(route="remote"))
+    *senders, decode = (rig.worker(tiny(), role, hang_timeout=60) for role in ("prefill", "prefill", "decode"))
+    pair = Pair(tiny(), senders[0], decode, rig.coordinator(route="remote"))
     pair.coordinator.wait_ready()
-    for _ in range(5):
-        bad.faults.arm("flipped_bit")
-    answer = pair.checked(fresh_prompt(700))
+    for sender in senders:
+        sender.faults.hold("hang", True)
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(pair.checked, fresh_prompt(700))
+        # The planner starts with whichever has measured itself as faster.
+        status = pair.coordinator.wait_for(lambda status: any(w.slots_busy for w in status.workers[:2]), "a prefill")
+        bad, good = senders if status.workers[0].slots_busy else senders[::-1]
+        for _ in range(5):
+            bad.faults.arm("flipped_bit")
+        for sender in senders:
+            sender.faults.hold("hang", False)
+        answer = asked.result()
     assert [fallback.worker for fallback in answer.trace.fallbacks] == [bad.name, bad.name]
     assert (answer.trace.prefill_worker, answer.trace.decode_evaluated) == (good.name, 0)
 

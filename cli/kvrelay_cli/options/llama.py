@@ -156,9 +156,9 @@ _rope = together(
     flag("--yarn-beta-slow", "YaRN: the high correction dimension.", type=_FACTOR),
 )
 
-_adapters = together(
+adapters = together(
     repeatable("--lora", "A LoRA adapter in GGUF, for every request. Repeatable.", metavar="file,...", parse=items_of),
     repeatable("--lora-scaled", "The same, with a scale.", metavar="file:scale,...", parse=_scaled_files),
 )
 
-flags = together(_context, _placement, _rope, _adapters)
+flags = together(_context, _placement, _rope, adapters)

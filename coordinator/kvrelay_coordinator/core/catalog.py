@@ -71,6 +71,25 @@ def _model_meant(name: str, workers: Sequence[WorkerView]) -> str | None:
     raise InvalidRequestError(f"name a model: this cluster serves {', '.join(names)}", field="model")
 
 
+def named_workers(request: pb.GenerateRequest, workers: Sequence[WorkerView]) -> WorkerView | None:
+    """Checks the workers that a request names, and returns its decode worker. None means that it is too early."""
+    if not request.decode_worker:
+        raise InvalidRequestError("prefill_worker needs a decode_worker", field="prefill_worker")
+    found = []
+    for field in ("decode_worker", "prefill_worker"):
+        name = getattr(request, field) or request.decode_worker
+        found.append(next((worker for worker in workers if worker.id == name), None))
+        if found[-1] is None and all(worker.tried for worker in workers):
+            raise InvalidRequestError(f"there is no worker {name[:200]!r}", field=field)
+    decode, prefill = found
+    if not (decode and prefill and decode.ready and prefill.ready):
+        return None
+    if not decode.takes_state_of(prefill):
+        parts = "; ".join(differences(prefill.report.status.fingerprint, decode.report.status.fingerprint))
+        raise InvalidRequestError(f"{prefill.id} cannot hand off to {decode.id}: {parts}", field="prefill_worker")
+    return decode
+
+
 def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
     """None means that no worker is ready for it now. `weights` is empty, unless a stream is being resumed."""
     model = name if weights else _model_meant(name, workers)

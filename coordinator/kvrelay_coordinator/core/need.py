@@ -24,6 +24,9 @@ class Need:
     local_only: bool = False
     # Set where only one kind of worker will do.
     fingerprint: bytes | None = None
+    # By id, where the request names its workers.
+    decode_worker: str = ""
+    prefill_worker: str = ""
     resend_from: str | None = None
     # By address. A decode worker is avoided only while there is another.
     decode_failures: Counter[str] = field(default_factory=Counter)

@@ -53,6 +53,8 @@ class Plan:
 class Wait(Enum):
     FOR_ROOM = auto()
     FOR_WORKER = auto()
+    # For room on the workers that a request names, which holds up no other request.
+    FOR_NAMED = auto()
 
 
 def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float) -> Plan | Wait:
@@ -60,6 +62,8 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     fitting = max(need.n_tokens, need.window_tokens)
     if not (able := [w for w in peers if need.pin.covers(w) and fitting <= w.report.context_tokens]):
         return Wait.FOR_WORKER
+    if need.decode_worker:
+        return _as_named(need, able, peers, Estimates(need, peers, policy.max_gap_s, now_s), now_s)
     # A worker that fails every attempt always has room, so it must not be preferred to waiting for another.
     able = [worker for worker in able if need.decode_failures[worker.address] < _MAX_TRIES_PER_WORKER] or able
     estimates = Estimates(need, peers, policy.max_gap_s, now_s)
@@ -81,6 +85,20 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     if roomy := [worker for worker in answering if worker.has_room(need.decode_cells(worker), now_s)]:
         return planner.local(min(roomy, key=lambda worker: estimates.reading(worker).seconds), "only_reader")
     return Wait.FOR_ROOM if answering else Wait.FOR_WORKER
+
+
+def _as_named(
+    need: Need, able: Sequence[WorkerView], peers: Sequence[WorkerView], estimates: Estimates, now_s: float
+) -> Plan | Wait:
+    name = need.decode_worker if need.local_only else need.prefill_worker or need.decode_worker
+    decode = next((worker for worker in able if worker.id == need.decode_worker), None)
+    reader = next((worker for worker in peers if worker.id == name and need.can_read(worker)), None)
+    if decode is None or reader is None or not decode.takes_state_of(reader):
+        return Wait.FOR_WORKER
+    if not (decode.has_room(need.decode_cells(decode), now_s) and reader.has_room(need.prompt.n_tokens, now_s)):
+        return Wait.FOR_NAMED
+    reading, prefill = estimates.reading(reader), None if reader is decode else reader
+    return Plan(decode, prefill, "named", reading.seconds, reading.stall_s, 0, None, may_go_local=prefill is None)
 
 
 def _is_over_cap(need: Need, worker: WorkerView, estimates: Estimates) -> bool:

@@ -102,7 +102,7 @@ class Queue:
                     ticket.no_worker_since_s = now_s
                 if now_s - ticket.no_worker_since_s >= self._worker_wait_s:
                     decided.append((ticket, None))
-            else:
+            elif isinstance(outcome, Plan):
                 decided.append((ticket, self._place(ticket, outcome)))
         if decided:
             gone = {ticket for ticket, _ in decided}

@@ -50,6 +50,8 @@ class GenerateOptions(ChatOptions, total=False):
     grammar: str | None
     regex: str | None
     cache_salt: str | None
+    decode_worker: str | None
+    prefill_worker: str | None
     window: int | None
     keep: int | None
 

@@ -96,6 +96,9 @@ export interface AnswerOptions {
   grammar?: string;
   regex?: string;
   cacheSalt?: string;
+  /** For diagnosis: the ids of the workers to use, in place of the planner's choice. */
+  decodeWorker?: string;
+  prefillWorker?: string;
   /** A rotating window of this many tokens, whose first `keep` always stay. */
   window?: number;
   keep?: number;

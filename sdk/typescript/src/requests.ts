@@ -8,7 +8,7 @@ import * as pb from "./gen/kvrelay/v1/inference_pb.js";
 
 export const CALL_OPTIONS = ["signal", "timeoutMs"];
 const INPUT = ["prompt", ...CHAT_OPTIONS, ...CALL_OPTIONS];
-const GENERATE = ["model", "maxTokens", "stop", "logprobs", "n", "cacheSalt"];
+const GENERATE = ["model", "maxTokens", "stop", "logprobs", "n", "cacheSalt", "decodeWorker", "prefillWorker"];
 const TOKENIZE = ["model", "addSpecial", "parseSpecial"];
 const SAMPLING = pb.SamplingSchema.fields.map((field) => field.localName);
 const CONSTRAINTS = ["jsonSchema", "grammar", "regex"] as const;

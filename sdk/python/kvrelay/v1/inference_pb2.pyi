@@ -480,6 +480,8 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    DECODE_WORKER_FIELD_NUMBER: _builtins.int
+    PREFILL_WORKER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the cluster serves one model."""
     max_tokens: _builtins.int
@@ -492,6 +494,11 @@ class GenerateRequest(_message.Message):
     """Ask for Progress events."""
     cache_salt: _builtins.str
     """Requests share cached state only if their salts are equal."""
+    decode_worker: _builtins.str
+    """For diagnosis: the ids of the workers to use, in place of the planner's choice. Without `prefill_worker`, the
+    decode worker evaluates the prompt itself.
+    """
+    prefill_worker: _builtins.str
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """One or more. Choice i of prompt p has the index p * n + i."""
@@ -523,10 +530,12 @@ class GenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         resume: Global___Resume | None = ...,
         window: Global___Window | None = ...,
+        decode_worker: _builtins.str = ...,
+        prefill_worker: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "constraint", b"constraint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "resume", b"resume", "sampling", b"sampling", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "constraint", b"constraint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "progress", b"progress", "prompts", b"prompts", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "constraint", b"constraint", "decode_worker", b"decode_worker", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "prefill_worker", b"prefill_worker", "progress", b"progress", "prompts", b"prompts", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -187,7 +187,7 @@ class WatchResponse(_message.Message):
     """Names the worker's projector and its settings; empty if it has none."""
     kin: _builtins.bytes
     """Beside equal fingerprints, a handoff is possible where the receiver accepts the sender's kin: other weights of
-    one --state-group, or the same state with no draft in it.
+    one --state-group, or the same state with no draft in it, which comes first.
     """
     max_prefill_tokens: _builtins.int
     """The most prompt tokens that it evaluates while another worker could. Zero is no limit."""
