@@ -8,7 +8,8 @@ import sys
 import pytest
 from huggingface_hub import constants, hf_hub_url
 
-from kvrelay_worker.models import resolve, weights_digest
+from kvrelay_worker.errors import ModelError
+from kvrelay_worker.models import resolve, resolve_projector, weights_digest
 from models import checkpoints, upstream
 from models.mock_hub import MockHub
 
@@ -176,3 +177,18 @@ def test_workers_that_start_together_convert_once(hub, tmp_path):
     outputs = [worker.communicate() for worker in workers]
     assert [out for out, _ in outputs] == [weights_digest(resolve("hf:org/m")) + "\n"] * 3
     assert sum("Converting" in err for _, err in outputs) == 1
+
+
+def test_a_repositorys_projector_is_found_and_pinned_with_its_model(hub):
+    hub.push("org/V-GGUF", OFFER)
+    hub.push("org/Text-GGUF", ggufs("m-Q4_K_M.gguf"))
+    assert resolve_projector("none", "hf:org/V-GGUF") is None
+    assert resolve_projector(None, "hf:org/Text-GGUF") is None
+    assert resolve_projector("hf:org/V-GGUF:q8_0", "model.gguf").name == "mmproj-m-Q8_0.gguf"
+    with pytest.raises(ModelError, match="has no projector"):
+        resolve_projector("hf:org/Text-GGUF", "model.gguf")
+    resolve("hf:org/V-GGUF")
+    hub.push("org/V-GGUF", ggufs("m-Q4_K_M.gguf", "mmproj-new-F16.gguf"))
+    assert resolve_projector(None, "hf:org/V-GGUF").name == "mmproj-m-F16.gguf"
+    hub.failure_status = 500
+    assert resolve_projector(None, "hf:org/V-GGUF").name == "mmproj-m-F16.gguf"

@@ -1,20 +1,14 @@
-"""An agent's conversation, with the chat templates that real models ship, as the pinned llama.cpp source has them.
-
-pip fetches the source archive of llama-cpp-python, unless KVRELAY_LLAMA_ARCHIVE names a copy of it.
-"""
+"""An agent's conversation, with the chat templates that real models ship, as the pinned llama.cpp source has them."""
 
 import json
-import os
-import subprocess
-import sys
 import tarfile
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from kvrelay_worker.prompts import Prompter
+from llama_source import source_archive
 from prompts.support import accepts, chat, read, tool, user
 
 pytestmark = pytest.mark.optin
@@ -61,13 +55,8 @@ ENDS = ("<|im_end|>", "<|tool_response>", "<|eot_id|>", "</s>")
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    if not (archive := os.environ.get("KVRELAY_LLAMA_ARCHIVE")):
-        pinned = f"llama-cpp-python=={version('llama-cpp-python')}"
-        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
-        subprocess.run([*pip, "--dest", folder, pinned], check=True)
-        (archive,) = folder.glob("*.tar.gz")
     wanted = {name for model in MODELS for name in (f"{model.template}.jinja", f"ggml-vocab-{model.vocabulary}.gguf")}
-    with tarfile.open(archive) as files:
+    with tarfile.open(source_archive(folder)) as files:
         for member in files:
             if (name := Path(member.name).name) in wanted:
                 (folder / name).write_bytes(files.extractfile(member).read())

@@ -62,7 +62,8 @@ def match(trees: Sequence[Tree], chain: Chain, n_tokens: int, reuse: Reuse) -> H
     # Going on from a restored window rounds differently from a window that was never moved.
     most = 0 if reuse.exact and reuse.windowed else min(shared, n_tokens - 1)
     if reuse.exact and not checkpoint:
-        most -= most % PAGE_TOKENS
+        # A cold run starts a batch on the page grid, and after each tile.
+        most = max([most - most % PAGE_TOKENS, *(tile.stop for tile in chain.cuts.tiles() if tile.stop <= most)])
     most = chain.cuts.floor(most)
     if not checkpoint:
         return Hit(pages[: page_count(most)], most, shared)
