@@ -28,8 +28,9 @@ SUBTLE_FAULTS = (
 )
 
 
-def _rows(page: Blob, n_tokens: int) -> Iterator[Blob]:
+def _rows(page: Blob) -> Iterator[Blob]:
     """Views of each layer's K, and then of each layer's V, without the layout around them."""
+    (n_tokens,) = struct.unpack_from("<I", page.data, 12)
     for cell_bytes in (12, 24):  # the larger with M-RoPE
         offset = 16 + n_tokens * cell_bytes
         transposed, layers = struct.unpack_from("<II", page.data, offset)
@@ -64,7 +65,7 @@ class FaultyEngine(Engine):
         page = super().export_page(slot, start, end)
         if len(page) and (taken := self._switchboard.take("nan_page", "nan_value", "zeroed_page")):
             page = np.array(page)
-            rows = list(_rows(page, end - start))
+            rows = list(_rows(page))
             for values in [rows[-1][-2:]] if taken[0] == "nan_value" else rows:
                 values[:] = 0 if taken[0] == "zeroed_page" else 0xFF
         return page
@@ -75,7 +76,7 @@ class FaultyEngine(Engine):
             return
         if len(blob) and not taken and self._switchboard.take("nan_restore"):
             blob = np.array(blob)
-            for values in _rows(blob, end - start):
+            for values in _rows(blob):
                 values[:] = 0xFF
         super().import_page(slot, blob, start, end, keep)
         if taken:

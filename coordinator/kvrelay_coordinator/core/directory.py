@@ -42,7 +42,7 @@ class Directory:
     def plan(self, need: Need, policy: Policy, now_s: float) -> Plan | Wait:
         if len(self.views) > _SAMPLE_WORKERS + _HOLDERS:
             chosen = plan(need, self._shortlist(need), policy, now_s)
-            if isinstance(chosen, Plan) and not chosen.fallback:
+            if isinstance(chosen, Plan) and not chosen.fallback and chosen.reason != "only_reader":
                 return chosen
         return plan(need, self.views, policy, now_s)
 

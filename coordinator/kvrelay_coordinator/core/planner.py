@@ -201,7 +201,8 @@ class _Planner:
             reason = "prefill_cap" if need.can_read(decode) else "needs_projector"
         elif reason == "handoff_is_sooner" and handoff_s >= here.seconds:
             reason = "spares_streams" if here.stall_s else "prefill_role"
-        stand_in = reads and reader.fingerprint == decode.fingerprint
+        # Images are large, so they go to the one worker that is meant to read them.
+        stand_in = reads and reader.fingerprint == decode.fingerprint and not need.projector
         return Plan(decode, reader, reason, handoff_s, there.stall_s, there.cached_tokens, there.source, None, stand_in)
 
     def _why_no_reader(self, decode: WorkerView) -> Fault | None:

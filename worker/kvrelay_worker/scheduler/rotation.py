@@ -24,6 +24,7 @@ def reach(engine: Engine) -> tuple[int, str]:
 
 def rotate(job: Job, window: Window) -> None:
     """All its tokens but the last are in the slot."""
+    assert job.answer is not None
     cuts = Cuts(job.tokens)
     keep = cuts.floor(window.keep)
     # A prompt ends in text, so at least one token stays after the cut.
@@ -35,3 +36,4 @@ def rotate(job: Job, window: Window) -> None:
         job.units.drafter.forget(job.slot, keep, job.n_tokens - resume)
     del job.tokens[keep:resume]
     job.n_tokens, job.next_pos = job.n_tokens - (resume - keep), Position(job.next_pos - moved)
+    job.answer.window = Window(window.size, keep)  # so that no later cut starts beyond this gap
