@@ -13,7 +13,8 @@ from kvrelay_chaos.engine_faults import FaultyEngine
 from kvrelay_chaos.frame_faults import FaultyEncoder
 from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_common.etcd_config import EtcdConfig
-from kvrelay_common.process import run_server, start_logging
+from kvrelay_common.logs import start_logging
+from kvrelay_common.process import run_server
 from kvrelay_common.security import Security
 from kvrelay_worker.assembly import Parts
 from kvrelay_worker.config import WorkerConfig
@@ -24,11 +25,12 @@ from kvrelay_worker.server import serve
 def main(folder: str, config_json: str) -> None:
     switchboard, values = Switchboard(Path(folder)), json.loads(config_json)
     security, etcd = Security.take(values), EtcdConfig.take(values)
+    level, log_format = values.pop("log_level", "info"), values.pop("log_format", "text")
     config = WorkerConfig(security=security, etcd=etcd, **values)
     if defence := switchboard.held("sabotage"):
         sabotage.DEFENCES[defence]()
     parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))
-    start_logging("info", config.id or config.role)
+    start_logging(level, config.id or config.role, log_format)
     try:
         run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)
     except ModelError as error:

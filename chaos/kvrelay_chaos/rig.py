@@ -174,7 +174,7 @@ class Rig:
             node.kill()
 
     def worker(self, model: str | Path, role: str, **config: Any) -> WorkerNode:
-        """`config` has WorkerConfig's fields, and flags for TLS and etcd. It is named for its role: decode-0."""
+        """`config` has WorkerConfig's fields, and flags for TLS, etcd and logs. Its role names it: decode-0."""
         name = f"{role}-{sum(worker.options['role'] == role for worker in self.workers)}"
         self.workers.append(WorkerNode(name, self.folder, {"model": str(model), "role": role, **config}))
         return self.workers[-1]

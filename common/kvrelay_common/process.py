@@ -1,9 +1,8 @@
-"""What a server process does around its work: logging, its event loop, signals, and answering to a supervisor."""
+"""What a server process does around its work: its event loop, signals, and answering to a supervisor."""
 
 import asyncio
 import gc
 import json
-import logging
 import os
 import signal
 import sys
@@ -13,22 +12,6 @@ from contextlib import suppress
 from typing import Any
 
 import uvloop
-
-
-class _OneLine(logging.Formatter):
-    """Details from peers and clients must not be able to start a log line of their own."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        line = super().formatMessage(record)
-        return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-
-
-def start_logging(level: str, name: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(who)s: %(message)s", defaults={"who": name}))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in ("kvrelay_common", "kvrelay_worker", "kvrelay_coordinator", "kvrelay_cli", "llama.cpp"):
-        logging.getLogger(package).setLevel(level.upper())
 
 
 def on_supervisor_exit(callback: Callable[[], object]) -> None:

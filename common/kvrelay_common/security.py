@@ -3,13 +3,14 @@
 import hashlib
 import hmac
 import logging
+import ssl
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay._credentials import TOKEN_HEADER, CredentialOptions, Credentials, File, Headers
+from kvrelay._credentials import TOKEN_HEADER, CredentialOptions, Credentials, File, Headers, read_secrets
 from kvrelay.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -21,7 +22,7 @@ from kvrelay_common.network import is_loopback
 
 log = logging.getLogger(__name__)
 
-OPTIONS = (*CredentialOptions.__annotations__, "front_cert", "front_key", "mutual_tls", "insecure")
+OPTIONS = (*CredentialOptions.__annotations__, "front_cert", "front_key", "mutual_tls", "insecure", "metrics_key_file")
 _HEALTH = "/grpc.health.v1.Health/"
 
 
@@ -72,6 +73,7 @@ class Security:
         front_key: File = None,
         mutual_tls: bool = True,
         insecure: bool = False,
+        metrics_key_file: File = None,
         **options: Unpack[CredentialOptions],
     ) -> None:
         # What this node shows to other nodes. Clients' keys are not for them to see.
@@ -87,6 +89,11 @@ class Security:
         self._insecure = insecure
         self._operators = [_digest(self.node.token)] if self.node.token else []
         self._clients = [*map(_digest, self.keys), *self._operators]
+        # These open /metrics and nothing else, so that Prometheus need not be an operator.
+        self.metrics_keys = read_secrets("metrics key", None, metrics_key_file)
+        if self.node.token in self.metrics_keys:
+            raise ConfigurationError("the cluster token is also a metrics key, which would make Prometheus an operator")
+        self._scrapers = [*map(_digest, self.metrics_keys)]
 
     @classmethod
     def take(cls, values: dict[str, Any]) -> Self:
@@ -99,6 +106,17 @@ class Security:
     def front_tls(self) -> grpc.ServerCredentials | None:
         return _serving(self.front, mutual=False)
 
+    def metrics_tls(self) -> ssl.SSLContext | None:
+        """A caller's certificate is optional there, since a Kubernetes probe has none."""
+        if not self.node.cert:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.node.cert, self.node.key)
+        if self.mutual:
+            context.load_verify_locations(self.node.ca)
+            context.verify_mode = ssl.CERT_OPTIONAL
+        return context
+
     def check_worker(self, address: str) -> None:
         if self.node.tls and not self.node.cert:
             raise ConfigurationError(
@@ -106,6 +124,11 @@ class Security:
             )
         wanted = "--cluster-token-file, or mutual TLS (--tls-dir, from `kvrelay certs`)"
         self._check(address, wanted, guarded=bool(self.node.token) or self.mutual, certificate=self.node.cert)
+
+    def check_metrics(self, address: str) -> None:
+        wanted = "--metrics-key-file, --cluster-token-file or mutual TLS"
+        guarded = bool(self._scrapers or self._operators) or self.mutual
+        self._check(address, wanted, guarded=guarded, certificate=self.node.cert)
 
     def check_front(self, address: str) -> None:
         self._check(address, "--api-key or --api-key-file", guarded=bool(self.keys), certificate=self.front.cert)
@@ -145,6 +168,21 @@ class Security:
         """On a worker, where TLS has already checked the certificate, if one is asked for."""
         if self._operators and not _matches(_offered(headers), self._operators):
             raise AuthenticationError("the cluster token is missing or wrong")
+
+    def admit_front_scraper(self, headers: Headers) -> None:
+        known = [*self._scrapers, *self._clients]
+        if (self._scrapers or self.keys) and not _matches(_offered(headers), known):
+            raise AuthenticationError("/metrics needs a metrics key or an API key, as `authorization: Bearer KEY`")
+
+    def admit_worker_scraper(self, headers: Headers, *, certified: bool) -> None:
+        """A metrics key, or all that any other call to the worker needs."""
+        if _matches(_offered(headers), self._scrapers):
+            return
+        if self.mutual and not certified:
+            raise AuthenticationError("/metrics needs a metrics key, or a node's certificate")
+        if self._scrapers and not (self.mutual or self._operators):
+            raise AuthenticationError("/metrics needs a metrics key, as `authorization: Bearer KEY`")
+        self.admit_node(headers)
 
 
 class Gate(grpc.aio.ServerInterceptor):

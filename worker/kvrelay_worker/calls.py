@@ -10,8 +10,10 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_common.process import cancel
+from kvrelay_worker.account import Account
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.images.vision import image_ends
+from kvrelay_worker.metrics import Metrics
 from kvrelay_worker.prefill import start_prefill
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.sampling import open_sampler
@@ -42,7 +44,13 @@ def add_token(tokens: "wpb.Tokens | wpb.SpellResponse", vocabulary: Vocabulary, 
 
 class _Call:
     def __init__(
-        self, runtime: Runtime, work: wpb.Work, accepted: Sequence[int] = (), *, receiving: bool = False
+        self,
+        runtime: Runtime,
+        metrics: Metrics,
+        work: wpb.Work,
+        accepted: Sequence[int] = (),
+        *,
+        receiving: bool = False,
     ) -> None:
         """Raises a Fault or an InvalidRequestError for work that this worker must not start."""
         units = runtime.kinship.units_for(work, receiving=receiving)
@@ -58,8 +66,10 @@ class _Call:
         self.job = Job(work, tokens, chain, len(work.prompt), self._deliver)
         self.job.units, self.job.cacheable = units, work.fingerprint == runtime.engine.fingerprint_digest
         self.job.image_ends = image_ends(chain, work.images)
+        self._account = Account(metrics, self.job)
 
     def _deliver(self, event: Event) -> None:
+        self._account.note(event)
         self._events.put_nowait(event)
 
     def _spawn(self, work: Awaitable[None]) -> None:
@@ -78,14 +88,18 @@ class _Call:
         """Awaited before a stream ends in order, so that its end tells the coordinator that the slot is free."""
         return self._runtime.thread.call(self._runtime.scheduler.end, self.job)
 
-    async def _close(self) -> None:
+    async def _close(self, what: str) -> None:
+        self._account.close(what)
         self._free_slot()
         await cancel(*self._tasks)
 
 
 class DecodeCall(_Call):
-    def __init__(self, runtime: Runtime, opening: wpb.DecodeOpen, inboxes: dict[bytes, Inbox]) -> None:
-        super().__init__(runtime, opening.work, opening.accepted[opening.covered_tokens :], receiving=not opening.local)
+    def __init__(
+        self, runtime: Runtime, metrics: Metrics, opening: wpb.DecodeOpen, inboxes: dict[bytes, Inbox]
+    ) -> None:
+        accepted = opening.accepted[opening.covered_tokens :]
+        super().__init__(runtime, metrics, opening.work, accepted, receiving=not opening.local)
         self._opening, self._inboxes = opening, inboxes
 
     async def prepare(self) -> None:
@@ -124,7 +138,7 @@ class DecodeCall(_Call):
             self._inboxes.pop(job.lease, None)
             if job.staging:
                 runtime.cache.settle(job.staging, publish=False)
-            await self._close()
+            await self._close("decode")
 
     async def _obey(self, commands: AsyncIterator[wpb.DecodeRequest]) -> None:
         async for command in commands:
@@ -152,6 +166,7 @@ class DecodeCall(_Call):
                 if not self._events.empty() and len(batch.tokens.tokens) < _MAX_TOKENS_PER_MESSAGE:
                     continue
             if batch.tokens.tokens:
+                self._account.sending_tokens()
                 yield batch
                 batch = wpb.DecodeResponse()
             if isinstance(event, Advanced):
@@ -169,8 +184,8 @@ class DecodeCall(_Call):
 
 
 class PrefillCall(_Call):
-    def __init__(self, runtime: Runtime, request: wpb.PrefillRequest, encoder: Encoder) -> None:
-        super().__init__(runtime, request.work)
+    def __init__(self, runtime: Runtime, metrics: Metrics, request: wpb.PrefillRequest, encoder: Encoder) -> None:
+        super().__init__(runtime, metrics, request.work)
         self._request, self._encoder = request, encoder
         self._advances: asyncio.Queue[Advanced] = asyncio.Queue()
         self._manifest = wpb.StateSummary(fingerprint=request.work.fingerprint)
@@ -205,13 +220,17 @@ class PrefillCall(_Call):
             )
             await self._free_slot()
         finally:
-            await self._close()
+            await self._close("prefill")
 
     async def _send(self) -> None:
         links = self._runtime.links
         async with links.use(self._request.decode_address) as link:
-            await Sender(link, self._encoder, links.compression, self._deliver).send(self._outgoing())
+            await Sender(link, self._encoder, links.compression, self._sent).send(self._outgoing())
         self._deliver(wpb.Manifest(state=self._manifest))
+
+    def _sent(self, sent: wpb.Sent) -> None:
+        self._account.sent(sent)
+        self._deliver(sent)
 
     async def _send_back(self, reply: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
         compress = self._runtime.links.compression != "off"

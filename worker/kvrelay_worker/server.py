@@ -5,7 +5,7 @@ import logging
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from kvrelay.errors import ConfigurationError
@@ -33,6 +33,8 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     """Raises ConfigurationError, ModelError or ListenError if the worker cannot start."""
     parts, security = parts or Parts(), config.security
     security.check_worker(config.listen)
+    if config.metrics:
+        security.check_metrics(config.metrics)
     if config.advertise and (is_wildcard(config.advertise) or not split_address(config.advertise)[1]):
         raise ConfigurationError(f"--advertise {config.advertise} is not an address that another host can call")
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
@@ -45,9 +47,15 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     add_WorkerServiceServicer_to_server(service, listener.server)  # type: ignore[arg-type]
     add_OperatorServiceServicer_to_server(OperatorService(service), listener.server)  # type: ignore[arg-type]
     add_LinkServiceServicer_to_server(LinkService(service, security.node), listener.server)  # type: ignore[arg-type]
+    addresses, http = {"listen": listener.address}, AsyncExitStack()
+    if config.metrics:
+        from kvrelay_worker.metrics_listener import listening
+
+        addresses["metrics"] = await http.enter_async_context(listening(config.metrics, service, security))
+        log.info("serving /metrics, /health and /ready on %s", addresses["metrics"])
     await listener.set_serving(False)
     await listener.server.start()
-    announce({"listen": listener.address})
+    announce(addresses)
 
     async def start_and_watch() -> None:
         links = Links(config.zstd, security.node)
@@ -83,6 +91,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     finally:
         await cancel(*tasks)
         await listener.server.stop(None)
+        await http.aclose()
         if service.runtime:
             await service.runtime.links.close()
             service.runtime.cache.close(_DRAIN_S)

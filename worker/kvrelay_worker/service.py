@@ -13,9 +13,11 @@ from kvrelay.errors import UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
+from kvrelay_common.logs import fields
 from kvrelay_common.network import INSTANCE_HEADER, typed_errors
 from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.metrics import Metrics
 from kvrelay_worker.preparing import prepare
 from kvrelay_worker.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
@@ -47,6 +49,12 @@ class WorkerService:
         self._inboxes: dict[bytes, Inbox] = {}
         self._watchers: set[asyncio.Event] = set()
         self.open_calls = 0
+        self.metrics = Metrics(lambda: (self.report().status, self.runtime))
+
+    def report(self, coordinator_id: str = "") -> wpb.WatchResponse:
+        return describe(
+            self._config, self.id, self.runtime, coordinator_id, draining=self.draining, open_calls=self.open_calls
+        )
 
     def changed(self) -> None:
         for watcher in self._watchers:
@@ -109,6 +117,12 @@ class WorkerService:
         self._loaded().scheduler.slots.grant(job)
         self.changed()
 
+    def _refused(self, work: wpb.Work, fault: Fault) -> None:
+        self.metrics.refusals.labels(fault.reason).inc()
+        # A coordinator that shares its workers is told "busy" many times a second.
+        level = logging.DEBUG if fault.reason is Reason.BUSY else logging.INFO
+        log.log(level, "request %s: refused", work.request_id, extra=fields(reason=fault.reason))
+
     @contextmanager
     def _counted(self) -> Iterator[None]:
         self.open_calls += 1
@@ -124,14 +138,7 @@ class WorkerService:
             page_changes = None
             while True:
                 changed.clear()
-                report = describe(
-                    self._config,
-                    self.id,
-                    self.runtime,
-                    request.coordinator_id,
-                    draining=self.draining,
-                    open_calls=self.open_calls,
-                )
+                report = self.report(request.coordinator_id)
                 if self.runtime:
                     page_changes = page_changes or stack.enter_context(self.runtime.cache.follow())
                     add_page_changes(report, page_changes())
@@ -162,10 +169,11 @@ class WorkerService:
             commands = aiter(commands)
             first = await anext(commands, wpb.DecodeRequest())
             try:
-                call = DecodeCall(self._loaded(), first.open, self._inboxes)
+                call = DecodeCall(self._loaded(), self.metrics, first.open, self._inboxes)
                 await call.prepare()
                 self._grant(call.job)
             except Fault as fault:
+                self._refused(first.open.work, fault)
                 await context.write(wpb.DecodeResponse(fault=fault.to_proto()))
             else:
                 await call.run(commands, context.write)
@@ -175,11 +183,13 @@ class WorkerService:
         with self._counted():
             encoder = self._new_encoder(request.grant.lease, request.work.fingerprint)
             try:
-                call = PrefillCall(self._loaded(), request, encoder)
+                call = PrefillCall(self._loaded(), self.metrics, request, encoder)
                 self._grant(call.job)
-                await call.run(context.write)
             except Fault as fault:
+                self._refused(request.work, fault)
                 await context.write(wpb.PrefillResponse(fault=fault.to_proto()))
+            else:
+                await call.run(context.write)
 
     @typed_errors
     async def Transfer(self, frames: AsyncIterator[wpb.TransferRequest], context: Context) -> None:
@@ -205,11 +215,17 @@ class WorkerService:
     async def StateGet(self, request: wpb.StateGetRequest, context: Context) -> None:
         with self._counted():
             encoder = self._new_encoder(request.lease, request.work.fingerprint)
+            state_bytes = 0
             try:
                 async for response in offer(self._loaded(), request, encoder):
                     await context.write(response)
+                    frame = response.frame
+                    state_bytes += frame.raw_length
+                    self.metrics.sent(wpb.Sent(state_bytes=frame.raw_length, wire_bytes=frame.ByteSize()))
             except Fault as fault:
                 await context.write(wpb.StateGetResponse(fault=fault.to_proto()))
+            if state_bytes:
+                log.info("request %s: sent cached state", request.work.request_id, extra=fields(sent_bytes=state_bytes))
 
     @typed_errors
     async def ResetSlot(self, request: wpb.ResetSlotRequest, context: Context) -> wpb.ResetSlotResponse:

@@ -11,12 +11,14 @@ from typing import Any
 import click
 
 from kvrelay._credentials import SECRET_OPTIONS
+from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
 from kvrelay_cli.cores import share_cores, usable_cores
 from kvrelay_cli.options import security
 from kvrelay_cli.supervisor import Supervisor
-from kvrelay_common.network import bind
-from kvrelay_common.process import on_supervisor_exit, start_logging
+from kvrelay_common.logs import start_logging
+from kvrelay_common.network import bind, join_address, split_address
+from kvrelay_common.process import on_supervisor_exit
 from kvrelay_common.security import OPTIONS, Security
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_worker import models
@@ -26,13 +28,29 @@ log = logging.getLogger(__name__)
 _OPTIONAL_ADDRESS = options.Parsed("host:port|off", lambda text: None if text == "off" else options.ADDRESS(text))
 
 
-def _workers(prefill: int, decode: int, shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _metrics_addresses(first: str | None, count: int, settings: Security) -> list[str | None]:
+    """One for each worker. Raises ConfigurationError or ListenError."""
+    if first is None:
+        return [None] * count
+    if settings.keys and not (settings.node.token or settings.mutual or settings.metrics_keys):
+        raise ConfigurationError("with --api-key the workers are closed too: --metrics needs --metrics-key-file")
+    settings.check_metrics(first)
+    host, port = split_address(first)
+    if port + count - 1 > 65535:
+        raise ConfigurationError(f"--metrics {first} leaves no room for the ports of {count} workers")
+    addresses = [join_address(host, port and port + index) for index in range(count)]
+    for address in addresses:
+        bind(address).close()
+    return [*addresses]
+
+
+def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
     roles = [("prefill", index) for index in range(prefill)] + [("decode", index) for index in range(decode)]
     threads = share_cores(usable_cores(), len(roles))
     sizes = {name: f"{shared[name]}B" for name in options.SIZE_FLAGS}
     return {
-        f"{role}-{index}": {"role": role, "threads": count, **shared, **sizes}
-        for (role, index), count in zip(roles, threads, strict=True)
+        f"{role}-{index}": {"role": role, "threads": count, "metrics": address, **shared, **sizes}
+        for (role, index), count, address in zip(roles, threads, metrics, strict=True)
     }
 
 
@@ -57,22 +75,29 @@ def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, 
 @options.model
 @options.flag("--prefill", "Prefill workers.", type=click.IntRange(0, 64), default=1)
 @options.flag("--decode", "Decode workers.", type=click.IntRange(1, 64), default=1)
-@options.flag("--http", "Where to serve the OpenAI API.", type=_OPTIONAL_ADDRESS, default="127.0.0.1:8080")
+@options.flag(
+    "--http",
+    "Where to serve the HTTP APIs, /metrics and the live page.",
+    type=_OPTIONAL_ADDRESS,
+    default="127.0.0.1:8080",
+)
+@options.flag("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
 @options.routing
 @options.engine
 @security.front
 @security.node
 @options.server
-def command(prefill: int, decode: int, log_level: str, supervised: bool, **values: Any) -> None:
+def command(prefill: int, decode: int, log_level: str, log_format: str, supervised: bool, **values: Any) -> None:
     """Run a coordinator and workers on this machine, until Ctrl-C."""
-    start_logging(log_level, "up")
+    start_logging(log_level, "up", log_format)
+    logs = {"log_level": log_level, "log_format": log_format}
     stop = threading.Event()
     if supervised:
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
     values = options.given(values)
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     names = {field.name for field in dataclasses.fields(CoordinatorConfig)}
-    coordinator = {name: values.pop(name) for name in names & values.keys()} | {"log_level": log_level}
+    coordinator = {name: values.pop(name) for name in names & values.keys()} | logs
     # Fail before any model is loaded, and download it once rather than in each worker.
     fronts: dict[str, Any] = {
         front: coordinator[front] for front in coordinator.keys() & {"grpc", "http", "operator_grpc"}
@@ -80,13 +105,14 @@ def command(prefill: int, decode: int, log_level: str, supervised: bool, **value
     CoordinatorConfig(security=settings, **fronts).check()
     for front in fronts:
         bind(coordinator[front]).close()
+    metrics = _metrics_addresses(values.pop("metrics", None), prefill + decode, settings)
     models.weights_digest(models.resolve(values["model"]))
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
     # Even on loopback, a client must not get past its key by calling a worker.
     token = settings.node.token or (secrets.token_urlsafe() if settings.keys and not settings.mutual else None)
-    workers = _workers(prefill, decode, {**values, **worker_flags, "cluster_token": token, "log_level": log_level})
+    workers = _workers(prefill, decode, metrics, {**values, **worker_flags, **logs, "cluster_token": token})
     coordinator |= {**coordinator_flags, "cluster_token": token, "api_key": settings.keys}
     with Supervisor(stop) as supervisor:
         addresses = supervisor.start(workers, coordinator)

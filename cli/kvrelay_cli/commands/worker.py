@@ -8,7 +8,8 @@ from kvrelay_cli import options
 from kvrelay_cli.cores import usable_cores
 from kvrelay_cli.options import security
 from kvrelay_common.etcd_config import EtcdConfig
-from kvrelay_common.process import run_server, start_logging
+from kvrelay_common.logs import start_logging
+from kvrelay_common.process import run_server
 from kvrelay_common.security import Security
 from kvrelay_worker.config import WorkerConfig
 
@@ -23,6 +24,7 @@ from kvrelay_worker.config import WorkerConfig
     type=options.ADDRESS,
 )
 @options.flag("--id", "The worker's name in traces and status. By default, its host name and port.")
+@options.flag("--metrics", "Where to serve /metrics, /health and /ready. By default, nowhere.", type=options.ADDRESS)
 @options.engine
 @security.node
 @security.etcd
@@ -33,11 +35,11 @@ from kvrelay_worker.config import WorkerConfig
     default=EtcdConfig.ttl_s,
 )
 @options.server
-def command(log_level: str, supervised: bool, **values: Any) -> None:
+def command(log_level: str, log_format: str, supervised: bool, **values: Any) -> None:
     """Run one worker, with one model."""
     from kvrelay_worker.server import serve
 
     values |= {"security": Security.take(values), "etcd": EtcdConfig.take(values)}
     config = WorkerConfig(**{"threads": usable_cores(), **options.given(values)})
-    start_logging(log_level, config.id or config.role)
+    start_logging(log_level, config.id or config.role, log_format)
     run_server(lambda stop, announce: serve(config, stop, announce), supervised=supervised)

@@ -4,6 +4,7 @@ import click
 
 from kvrelay_cli.options.base import flag, together
 from kvrelay_cli.options.config_file import load
+from kvrelay_common.logs import FORMATS
 
 server = together(
     flag(
@@ -15,5 +16,7 @@ server = together(
         callback=load,
     ),
     flag("--log-level", "The least that is logged.", type=click.Choice(["debug", "info", "warning"]), default="info"),
+    flag("--log-format", "Lines of text, or of JSON.", type=click.Choice(list(FORMATS)), default="text"),
+    flag("--metrics-key-file", "A file of keys that open /metrics and nothing else.", metavar="FILE"),
     click.option("--supervised", is_flag=True, hidden=True),
 )

@@ -11,6 +11,7 @@ class NodeConfig:
     role: str = "both"
     listen: str = "127.0.0.1:50061"
     advertise: str | None = None
+    metrics: str | None = None
     id: str | None = None
     etcd: EtcdConfig | None = None
     security: Security = field(default_factory=Security)

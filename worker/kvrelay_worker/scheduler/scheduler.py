@@ -21,6 +21,7 @@ from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sa
 from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
 from kvrelay_worker.scheduler.speculation import Speculation
+from kvrelay_worker.scheduler.totals import Totals
 from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache, Staging
@@ -58,7 +59,7 @@ class Scheduler:
         self.slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
         self.meter = PaceMeter(engine.prompt_token_s, engine.step_s, *units.state_sizes())
         self._batcher = Batcher(self.meter, engine.batch_tokens, exact=engine.exact)
-        self.resets = self.evaluated_tokens = 0
+        self.totals, self.evaluated_tokens = Totals(), 0
         self._cache, self.archive, self._publish = cache, archive, publish
         self._events: list[tuple[Job, Event]] = []
         self._freed = False
@@ -126,6 +127,7 @@ class Scheduler:
             self.units.drafter.note(runs)
         seconds = time.monotonic() - started_s
         self.watchdog.measured(count, depth_tokens, seconds)
+        self.totals.busy_s["prefill" if is_chunk else "decode"] += seconds
         if is_chunk:
             beside_streams = any(job.state is State.DECODING for job in self.slots.jobs)
             self.meter.chunk_took(jobs[0].n_tokens, count, seconds, beside_streams=beside_streams)
@@ -254,7 +256,9 @@ class Scheduler:
                 self._scrub([job])
             raise
         finally:
-            job.progress.restore_s += time.monotonic() - started_s
+            seconds = time.monotonic() - started_s
+            job.progress.restore_s += seconds
+            self.totals.busy_s["restore"] += seconds
 
     def restore(self, job: Job, section: Section, *, received: bool) -> None:
         with self._loading(job) as load:
@@ -265,7 +269,9 @@ class Scheduler:
                     raise
                 self._cache.evict([section.header.key])
                 raise Fault(Reason.CACHE_DAMAGED, fault.detail) from None
-        if not received:
+        if received:
+            self.totals.received_bytes += section.header.length
+        else:
             job.sources.append(section.header.key)
         self._cache.put(section, load.staging if received else None)
 
@@ -284,8 +290,10 @@ class Scheduler:
         job.stops = [stop for stop in self.archive.stops(job) if stop > job.n_tokens]
         if handoff:
             self._events.append((job, wpb.Receipt(lease=job.lease, state=summary, restore_s=job.progress.restore_s)))
+            self.totals.restores["handoff" if ending is Ending.APPLY else "file"] += 1
         else:
             job.progress.cached_tokens = min(job.n_tokens, job.n_prompt)
+            self.totals.resumed(job.progress.cached_tokens, pulled=manifest is not None)
         if ending is Ending.PUT:
             job.become(State.WAITING)
         else:
@@ -333,7 +341,9 @@ class Scheduler:
             self._events.append((job, fault))
 
     def _clear(self, job: Job) -> None:
-        self.resets += job.state is State.POISONED
+        if job.state is State.POISONED:
+            assert job.fault is not None
+            self.totals.resets[job.fault.reason] += 1
         job.n_tokens, job.next_pos = 0, START
         job.patches.clear()
         if self._speculation:
