@@ -108,6 +108,19 @@ def test_settings_and_flat_memory(rig, tiny):
     assert np.ptp(resident) < 2 << 20
 
 
+@pytest.mark.parametrize("settings", [{}, {"rope_scaling": "yarn", "rope_scale": 4}], ids=["plain", "yarn"])
+def test_a_window_leaves_its_neighbours_state_alone(rig, tiny, settings):
+    worker = rig.worker(tiny(), "both", **settings)
+    client, prompt, options = rig.coordinator().client, fresh_prompt(100), {**CHECKED, "max_tokens": 200}
+    alone = client.generate(prompt, **options, cache_salt="alone")
+    worker.faults.hold("slow", 0.001)
+    with client.stream(fresh_prompt(20), window=32, ignore_eos=True) as rotating:
+        read_tokens(rotating, 40)
+        beside = client.generate(prompt, **options, grammar="start: " + " ".join(f"<[{t}]>" for t in alone.tokens))
+    rows = [{entry.token: entry.logprob for entry in step.top} for step in alone.logprobs]
+    assert drift_from(rows, beside) < TOLERANCE
+
+
 def test_exact_workers_refuse_a_window(rig, tiny):
     rig.worker(tiny(), "both", exact=True, slots=1)
     with pytest.raises(InvalidRequestError, match="--exact"):

@@ -176,5 +176,7 @@ def test_a_cap_keeps_long_prompts_off_a_slow_worker_even_while_it_is_idle():
     assert chosen(directory, need(2000)) == (None, "decode-1", "local_is_sooner")
     decode.report.max_prefill_tokens = 1000
     assert chosen(directory, need(2000)) == ("prefill-0", "decode-1", "prefill_cap")
+    prefill.report.pinned = True
+    assert directory.plan(need(2000), Policy("local", 0.25), 0).decode is decode
     hold(decode, wanted := need(2000), 1536)  # what counts is the rest
     assert chosen(directory, wanted)[:2] == (None, "decode-1")

@@ -16,9 +16,10 @@ from PIL import ExifTags, Image
 from kvrelay import InvalidRequestError
 from kvrelay_chaos import tiny_models
 from kvrelay_common.cuts import Cuts, tile_tokens
+from kvrelay_worker.engine.projector import Projector
 from kvrelay_worker.images.files import read_pixels
 from pictures import asking, image_drift, noise, saved
-from support import CHECKED, TOLERANCE, Pair
+from support import CHECKED, TOLERANCE, Pair, weights_of
 
 PICTURE = saved(noise())
 
@@ -175,3 +176,8 @@ def test_cuts(runs):
     for count in range(len(tokens) + 1):
         below, above = max(cut for cut in positions if cut <= count), min(cut for cut in positions if cut >= count)
         assert (cuts.floor(count), cuts.ceil(count), cuts.position(count)) == (below, above, positions[below])
+
+
+def test_a_micro_batch_that_changes_no_image_leaves_the_projectors_name(tiny, tmp_path):
+    path = tiny_models.write_projector(tmp_path / "mmproj.gguf", "gemma3")
+    assert len({Projector(path, "", weights_of(tiny("gemma3")), 1, None, size).name for size in (256, 512)}) == 1

@@ -113,7 +113,8 @@ def projector(pinned: Pin, workers: Sequence[WorkerView]) -> str | None:
             f"{pinned.model} takes no images: none of its workers has a projector (--mmproj)", field="messages"
         )
     # The same one every time, since an image's cached state belongs to its projector.
-    return min((worker.report.projector for worker in having if worker.ready), default=None)
+    ready = [(worker.role == "decode", worker.report.projector) for worker in having if worker.ready]
+    return min(ready)[1] if ready else None
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:

@@ -79,7 +79,9 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     if options := list(filter(None, map(planner.option, free))):
         return min(options, key=lambda option: option[0])[1]
     # No free decode worker can read the prompt or be handed it. So a worker that can read it answers too.
-    answering = [w for w in able if w in readers] or [w for w in able if need.can_read(w)]
+    capable = [w for w in able if need.can_read(w)]
+    capable = [w for w in capable if not (w.role == "prefill" and w.report.pinned)] or capable  # a cap yields to a pin
+    answering = [w for w in capable if w in readers] or capable
     if planner.handoff_may_come(free):
         return Wait.FOR_ROOM
     if roomy := [worker for worker in answering if worker.has_room(need.decode_cells(worker), now_s)]:

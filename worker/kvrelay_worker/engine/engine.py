@@ -12,8 +12,9 @@ from kvrelay_common.pace import TILE_TOKENS
 from kvrelay_common.pages import Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
-from kvrelay_worker.engine.families import Dense, family_of
+from kvrelay_worker.engine.families import Dense, family_of, has_own_memory
 from kvrelay_worker.engine.layout import EngineOptions, fingerprint_of, lay_out
+from kvrelay_worker.engine.shifting import shifts_cleanly
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
@@ -35,6 +36,10 @@ class Engine:
         self.slot_tokens, self.pool_tokens = layout.slot_tokens, layout.slot_tokens * layout.contexts
         self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
         self._slots_per_context = options.slots // layout.contexts
+        # First, while there is memory for its trial.
+        self.shifts = not (options.exact or head_of or has_own_memory(weights)) and shifts_cleanly(
+            weights, layout.shape
+        )
         target = head_of.context if head_of else None
         self._memories = [family(Context(weights, layout.shape, target)) for _ in range(layout.contexts)]
         self.context = self._memories[0].context
@@ -147,11 +152,6 @@ class Engine:
             return 0
         memory.context.shift(sequence, end, start - end)
         return end - start
-
-    @property
-    def shifts(self) -> bool:
-        # A shift could bring the kept tokens back into a sliding window that no longer has their cells.
-        return self.context.can_shift and not self.weights.window_tokens
 
     def truncate(self, slot: int, position: Position, checkpoint: Blob | None = None) -> None:
         """Goes back to `position`. Where the family needs one, with the checkpoint that was taken there."""

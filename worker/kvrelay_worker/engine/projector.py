@@ -20,6 +20,8 @@ from kvrelay_worker.errors import EngineError, ModelError
 # Rows of RGB.
 Pixels = NDArray[np.uint8]
 
+_LARGE_SIDE = 2048
+
 
 class Tiling:
     """One image as the model reads it: its tiles, among the text tokens that the model puts around them."""
@@ -55,9 +57,12 @@ class Projector:
         self._causal = not mtmd.mtmd_decode_use_non_causal(self.handle, None)
         # Cells that attend to each other have to fit in one pass through the model.
         self._most_cells = None if self._causal else micro_batch_tokens
-        if not self._causal and (max_tokens is None or max_tokens > micro_batch_tokens):
-            mtmd.mtmd_free(self.handle)
-            self._open(path, weights, threads, max_tokens := micro_batch_tokens)
+        if not self._causal:
+            if max_tokens is None or max_tokens > micro_batch_tokens:
+                mtmd.mtmd_free(self.handle)
+                self._open(path, weights, threads, micro_batch_tokens)
+            # The limit belongs in the name only as far as it changes what a large image becomes.
+            max_tokens = len(self._tile(np.zeros((_LARGE_SIDE, _LARGE_SIDE, 3), np.uint8), b"").tokens)
         self.name = blake3(f"{digest} {max_tokens}".encode()).hexdigest(16)
 
     def _open(self, path: Path, weights: Weights, threads: int, max_tokens: int | None) -> None:
@@ -75,6 +80,12 @@ class Projector:
             raise ModelError(f"the projector {path} takes no images: pass --mmproj none")
 
     def tile(self, pixels: Pixels, content_hash: bytes) -> Tiling:
+        tiling = self._tile(pixels, self.name.encode() + content_hash)
+        if self._most_cells and (cells := max(map(len, tiling.tiles)) // 4) > self._most_cells:
+            raise EngineError(f"its {cells} tokens must be evaluated at once: raise the workers' --ubatch-size")
+        return tiling
+
+    def _tile(self, pixels: Pixels, identity: bytes) -> Tiling:
         marker, pixels = mtmd.mtmd_get_marker(self.handle), np.ascontiguousarray(pixels)
         text = mtmd.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
         height, width, _ = pixels.shape
@@ -86,10 +97,7 @@ class Projector:
                 raise EngineError(f"the projector cannot take it: {library.take_errors()}")
         finally:
             mtmd.mtmd_bitmap_free(bitmap)
-        tiling = Tiling(chunks, self.name.encode() + content_hash)
-        if self._most_cells and (cells := max(map(len, tiling.tiles)) // 4) > self._most_cells:
-            raise EngineError(f"its {cells} tokens must be evaluated at once: raise the workers' --ubatch-size")
-        return tiling
+        return Tiling(chunks, identity)
 
     def encode(self, tiling: Tiling, tile: Tokens, position: Position) -> Patch:
         if (chunk := tiling.tiles.get(tile.tobytes())) is None:

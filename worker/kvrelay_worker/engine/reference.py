@@ -2,6 +2,7 @@
 correctness and speed."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import llama_cpp
@@ -14,6 +15,7 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.projector import Projector, Tiling
 from kvrelay_worker.engine.shape import ContextShape, open_context
+from kvrelay_worker.engine.shifting import shifts_cleanly
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
@@ -32,7 +34,7 @@ class Reference:
         flash_attention: bool = True,
     ) -> None:
         self._weights, self._batch_tokens = weights, batch_tokens
-        shape = ContextShape(
+        self._shape = shape = ContextShape(
             max(cells, batch_tokens), sequences, batch_tokens, threads, type_k, type_v, flash_attention=flash_attention
         )
         self._context = open_context(weights, shape)
@@ -98,11 +100,15 @@ class Reference:
             raise EngineError(f"llama.cpp cannot evaluate an image: {library.take_errors()}")
         self._lengths[sequence] = after.value
 
+    @functools.cached_property
+    def _shifts(self) -> bool:
+        return shifts_cleanly(self._weights, self._shape)
+
     def forget(self, keep: int, count: int, recent: int) -> None:
         """Of text in sequence 0: drops the `count` tokens between the first `keep` and the last `recent`."""
         memory, end = llama_cpp.llama_get_memory(self._context), self._lengths[0] - recent
         llama_cpp.llama_memory_seq_rm(memory, 0, keep, end)
-        if llama_cpp.llama_memory_can_shift(memory) and not self._weights.window_tokens:
+        if self._shifts:
             llama_cpp.llama_memory_seq_add(memory, 0, end, -1, -count)
             self._lengths[0] -= count
 
