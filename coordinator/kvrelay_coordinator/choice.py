@@ -13,12 +13,14 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
+from kvrelay_common.logs import fields
 from kvrelay_common.pages import as_tokens
 from kvrelay_coordinator.core.need import Need
 from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.tracing import Tracer
 from kvrelay_coordinator.core.window import Window
 from kvrelay_coordinator.core.workers import WorkerView
+from kvrelay_coordinator.observe.metrics import Meters
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.output import Transcript
 from kvrelay_coordinator.preparer import Prepared
@@ -42,6 +44,7 @@ class Admitted:
     started_s: float
     outbox: Outbox
     counters: Counters
+    meters: Meters
     window: Window | None
 
 
@@ -57,6 +60,7 @@ class Choice:
         self._accepted: list[int] = []
         self.tracer = Tracer(need.prompt.n_tokens, admitted.started_s, time.monotonic())
         self.finished = False
+        self._flow, self._tokens_s = admitted.meters.flow, 0.0
 
     def fit_window(self) -> None:
         """Before an attempt: if the tokens so far have outgrown the window, what is left of them is the new prompt."""
@@ -114,18 +118,27 @@ class Choice:
 
     def accept(self, tokens: Sequence[wpb.Token]) -> None:
         """Tokens after the end of the answer are dropped."""
-        outbox = self.admitted.outbox
+        outbox, flow, tracer = self.admitted.outbox, self._flow, self.tracer
+        if tokens:
+            now_s = time.monotonic()
+            if tracer.n_generated:
+                flow.gap(now_s - self._tokens_s)
+            else:
+                self.admitted.meters.first_token[tracer.trace.route].observe(tracer.trace.first_token_ms / 1000)
+            self._tokens_s = now_s
         for token in tokens:
+            flow.tokens += 1
+            tracer.n_generated += 1
             delta = outbox.delta_for_token(self.index)
             if token.drafted or token.accepted:
-                self.tracer.speculated(token)
+                tracer.speculated(token)
             if token.HasField("logprobs"):
                 delta.logprobs.append(token.logprobs)
             if reason := self._add(token, delta):
                 self._transcript.finish(delta)
                 called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
                 delta.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else reason
-                delta.trace.CopyFrom(self.tracer.finished(time.monotonic()))
+                delta.trace.CopyFrom(tracer.finished(time.monotonic()))
                 self.finished = True
                 outbox.close_choice()
                 return
@@ -147,10 +160,12 @@ class Choice:
 
     def fall_back(self, fault: Fault, worker: str) -> None:
         """No fallback is silent: each goes to the trace, the log and a counter."""
-        self.tracer.fallback(fault, worker)
+        self.tracer.fallback(fault, worker, time.monotonic())
         self.admitted.counters.fallbacks[fault.reason] += 1
         # A grammar's error may quote the request.
         told = fault.reason if fault.reason is Reason.GRAMMAR_FAILED else fault
         level = logging.INFO if fault.reason in (Reason.REBALANCED, Reason.WINDOW_REBUILT) else logging.WARNING
-        request_id = self.admitted.started.request_id
-        log.log(level, "request %s, choice %d, worker %s: %s", request_id, self.index, worker or "none", told)
+        request_id, extra = self.admitted.started.request_id, fields(fallback=fault.reason)
+        log.log(
+            level, "request %s, choice %d, worker %s: %s", request_id, self.index, worker or "none", told, extra=extra
+        )

@@ -177,7 +177,7 @@ class Driver:
             elif isinstance(action, PrefillHere):
                 self._commands.put_nowait(wpb.DecodeRequest(prefill_here=wpb.PrefillHere()))
                 self._choice.fall_back(action.because, self._placement.prefiller.id)
-                self._choice.tracer.went_local()
+                self._choice.tracer.went_local(time.monotonic())
                 self._placement.go_local()
             else:
                 self._spawn(self._prefill(action.grant))

@@ -34,10 +34,11 @@ class InferenceService:
 
     @typed_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with self._relay.generate(request) as generation:
-            await context.write(pb.GenerateResponse(started=generation.started))
-            async for event in generation:
-                await context.write(event)
+        with self._relay.observer.watch("grpc", context.invocation_metadata() or ()) as record:
+            async with self._relay.generate(request, record) as generation:
+                await context.write(pb.GenerateResponse(started=generation.started))
+                async for event in generation:
+                    await context.write(event)
 
     @typed_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:

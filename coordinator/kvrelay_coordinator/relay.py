@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
@@ -26,11 +27,17 @@ from kvrelay_coordinator.core.prompt import PromptKeys
 from kvrelay_coordinator.core.window import Window, window_of
 from kvrelay_coordinator.dispatcher import Dispatcher
 from kvrelay_coordinator.fleet import Fleet
+from kvrelay_coordinator.observe import live
+from kvrelay_coordinator.observe.observer import Observer
+from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.outbox import Outbox
 from kvrelay_coordinator.preparer import Preparer
 from kvrelay_coordinator.runner import Runner
 from kvrelay_coordinator.saved_state import SavedState
 from kvrelay_coordinator.status import describe_cluster
+
+if TYPE_CHECKING:
+    from kvrelay_coordinator.observe.spans import Spans
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +59,12 @@ class Generation:
 
 
 class Relay:
-    def __init__(self, config: CoordinatorConfig, fleet: Fleet) -> None:
+    def __init__(self, config: CoordinatorConfig, fleet: Fleet, spans: "Spans | None" = None) -> None:
         self._config, self._fleet = config, fleet
         self._dispatcher = Dispatcher(fleet, config)
         self._preparer = Preparer(config, fleet)
         self._counters = Counters()
+        self.observer = Observer(self.status, spans)
         self._numbers = itertools.count()
         self._saved = SavedState(fleet, self._dispatcher, self._numbers)
         self._admitting = 0
@@ -74,6 +82,9 @@ class Relay:
 
     def status(self) -> pb.GetStatusResponse:
         return describe_cluster(self._fleet, self._dispatcher.queue, self._counters, self._admitting)
+
+    def live_view(self) -> live.Json:
+        return live.describe(self.status(), self._fleet.views, self._dispatcher.queue, self.observer)
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         with self._admission():
@@ -110,10 +121,11 @@ class Relay:
             return await self._saved.load(self._saved.need_for(first.header), records)
 
     @asynccontextmanager
-    async def generate(self, request: pb.GenerateRequest) -> AsyncIterator[Generation]:
+    async def generate(self, request: pb.GenerateRequest, record: Record) -> AsyncIterator[Generation]:
         """Entering raises whatever can be known before the first token. Leaving frees all that the request holds."""
         with self._admission():
-            admitted, choices = await self._admit(request)
+            admitted, choices = await self._admit(request, record)
+        record.tracers = {choice.index: choice.tracer for choice in choices}
         number = next(self._numbers)
         runners = [
             Runner(self._fleet, self._dispatcher, choice, number, self._config.max_failures) for choice in choices
@@ -165,20 +177,20 @@ class Relay:
         finally:
             self._admitting -= 1
 
-    async def _admit(self, request: pb.GenerateRequest) -> tuple[Admitted, list[Choice]]:
+    async def _admit(self, request: pb.GenerateRequest, record: Record) -> tuple[Admitted, list[Choice]]:
         started_s = time.monotonic()
         validation.check_request(request)
         earlier = request.resume.started
+        record.request_id = earlier.request_id or record.request_id
         model, weights = earlier.model or request.model, earlier.weights
         if request.decode_worker or request.prefill_worker:
             named = await self._preparer.wait_for(lambda: catalog.named_workers(request, self._fleet.views))
             model, weights = named.model, weights or named.weights
         pin = await self._preparer.pin(model, weights)
+        record.model = pin.model
         validation.check_bias_tokens(request.sampling, pin.n_vocab)
         window = window_of(request.window, Window(self._config.window, self._config.keep), pin)
-        started = pb.Started(
-            request_id=earlier.request_id or secrets.token_hex(12), model=pin.model, weights=pin.weights
-        )
+        started = pb.Started(request_id=record.request_id, model=pin.model, weights=pin.weights)
         if request.HasField("resume"):
             started.seed = earlier.seed
         else:
@@ -188,7 +200,8 @@ class Relay:
         n = validation.choices_per_prompt(request)
         indexes = set(range(len(request.prompts) * n)) - set(request.resume.finished)
         outbox = Outbox(len(indexes), 1 + request.HasField("logprobs") + request.logprobs)
-        admitted, choices = Admitted(request, started, started_s, outbox, self._counters, window), []
+        meters = self.observer.metrics.meters(pin.model)
+        admitted, choices = Admitted(request, started, started_s, outbox, self._counters, meters, window), []
         digest = blake3()
         for number, prompt in enumerate(request.prompts):
             prepared = await self._preparer.prepare(

@@ -15,6 +15,7 @@ from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.fleet import Fleet
 from kvrelay_coordinator.grpc_front import InferenceService, gate
 from kvrelay_coordinator.http.listener import HttpListener
+from kvrelay_coordinator.observe.otel import start_spans
 from kvrelay_coordinator.operations import OperatorService
 from kvrelay_coordinator.relay import Relay
 
@@ -54,7 +55,9 @@ async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announ
         stack.push_async_callback(fleet.close)
         sources = membership.follow(fleet, config.workers, config.etcd)
         stack.push_async_callback(cancel, *sources)
-        relay = Relay(config, fleet)
+        if spans := start_spans():
+            stack.push_async_callback(spans.close)
+        relay = Relay(config, fleet, spans)
         stack.push_async_callback(relay.close)
         fronts: list[grpc.aio.Server | HttpListener] = []
         stack.push_async_callback(lambda: asyncio.gather(*(front.stop(GRACE_S) for front in fronts)))

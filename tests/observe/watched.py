@@ -90,9 +90,10 @@ class Watched:
     def url(self, node, path):
         return f"http://{node.options.get('metrics') or node.options['http']}{path}"
 
-    def scrape(self):
-        """The coordinator, the prefill worker and the decode worker, once they are idle."""
-        self.pair.coordinator.wait_idle()
+    def scrape(self, idle=True):
+        """The coordinator, the prefill worker and the decode worker."""
+        if idle:
+            self.pair.coordinator.wait_idle()
         return [Scrape(self.http.get(self.url(node, "/metrics"), headers=bearer(METRICS_KEY))) for node in self.nodes]
 
     @contextmanager
@@ -101,6 +102,13 @@ class Watched:
         before, grown = self.scrape(), []
         yield grown
         grown += [after.since(earlier) for after, earlier in zip(self.scrape(), before, strict=True)]
+
+    @contextmanager
+    def held_streams(self):
+        """Streams are slow enough to be looked at."""
+        self.pair.decode.faults.hold("slow", 0.02)
+        yield
+        self.pair.decode.faults.heal()
 
     def logged(self, node, request_id):
         """Waits until there is a line about it."""

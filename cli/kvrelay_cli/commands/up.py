@@ -119,6 +119,7 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
         if addresses is None:
             return
         scheme = "https" if settings.front.cert else "http"
-        openai = f", OpenAI API on {scheme}://{addresses['http']}/v1" if "http" in addresses else ""
+        url = f"{scheme}://{addresses.get('http')}"
+        openai = f", live page on {url}/, OpenAI API on {url}/v1" if "http" in addresses else ""
         click.echo(json.dumps(addresses) if supervised else f"ready: gRPC on {addresses['grpc']}{openai}")
         supervisor.run()

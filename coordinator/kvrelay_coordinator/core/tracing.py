@@ -1,4 +1,7 @@
-"""Builds a choice's trace from what its workers report."""
+"""Builds a choice's trace, and the timeline of its phases, from what its workers report."""
+
+from collections import deque
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -9,6 +12,14 @@ from kvrelay_coordinator.core.attempt import Side
 from kvrelay_coordinator.core.planner import Plan
 
 _MAX_FALLBACKS = 64
+_MAX_SPANS = 64
+
+
+class Span(NamedTuple):
+    phase: str
+    worker: str
+    start_s: float
+    end_s: float
 
 
 class Tracer:
@@ -18,6 +29,25 @@ class Tracer:
         self._first_token_s: float | None = None
         self._cached_known = self._prefilling = False
         self._progress: dict[Side, wpb.PrefillProgress] = {}
+        self._spans = deque([Span("tokenize", "", started_s, now_s)], _MAX_SPANS)
+        # The phase under way, and its worker. None once the choice is finished.
+        self._phase: tuple[str, str] | None = ("queue", "")
+        # When each of the trace's fallbacks came.
+        self.fallbacks_s: list[float] = []
+        self.n_generated = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self._phase is None
+
+    def spans(self, now_s: float) -> list[Span]:
+        """The latest phases, each starting where the one before it ends."""
+        return [*self._spans, *([Span(*self._phase, self._spans[-1].end_s, now_s)] if self._phase else [])]
+
+    def _enter(self, phase: tuple[str, str] | None, now_s: float) -> None:
+        if self._phase and phase != self._phase:
+            self._spans.append(Span(*self._phase, self._spans[-1].end_s, now_s))
+            self._phase = phase
 
     def _lap_ms(self, now_s: float) -> float:
         lap_s, self._lap_s = now_s - self._lap_s, now_s
@@ -35,16 +65,19 @@ class Tracer:
         trace.ClearField("receipt")
         self._progress = {side: wpb.PrefillProgress() for side in Side}
         self._prefilling = True
+        self._enter(("prefill", trace.prefill_worker), now_s)
 
-    def went_local(self) -> None:
+    def went_local(self, now_s: float) -> None:
         trace = self.trace
         trace.route, trace.route_reason, trace.prefill_worker = "local", "no_prefill_worker", trace.decode_worker
+        self._enter(("prefill", trace.prefill_worker), now_s)
 
-    def fallback(self, fault: Fault, worker: str) -> None:
+    def fallback(self, fault: Fault, worker: str, now_s: float) -> None:
         trace = self.trace
         trace.fallback_reason = trace.fallback_reason or fault.reason
         if len(trace.fallbacks) < _MAX_FALLBACKS:
             trace.fallbacks.add(reason=fault.reason, worker=worker, detail=fault.detail)
+            self.fallbacks_s.append(now_s)
 
     def progress(self, side: Side, now: wpb.PrefillProgress, now_s: float) -> int | None:
         """Returns how much of the prompt is done, if this is the side that evaluates it."""
@@ -64,6 +97,8 @@ class Tracer:
         done_tokens = now.cached_tokens + now.evaluated_tokens
         if done_tokens == self._n_prompt:
             self._end_prefill(now_s)
+            if side is Side.PREFILL and trace.route == "remote":
+                self._enter(("transfer", trace.decode_worker), now_s)
         return done_tokens
 
     def _end_prefill(self, now_s: float) -> None:
@@ -78,6 +113,7 @@ class Tracer:
     def verified(self, receipt: wpb.Receipt, now_s: float) -> None:
         state = receipt.state
         self.trace.transfer_ms += self._lap_ms(now_s)
+        self._enter(("decode", self.trace.decode_worker), now_s)
         self.trace.receipt.CopyFrom(
             pb.VerifiedReceipt(
                 n_tokens=state.n_tokens,
@@ -93,6 +129,8 @@ class Tracer:
         self.trace.accepted += token.accepted
 
     def first_token(self, now_s: float) -> None:
+        """Of each attempt."""
+        self._enter(("decode", self.trace.decode_worker), now_s)
         if self._first_token_s is None:
             self._first_token_s = now_s
             self.trace.first_token_ms = (now_s - self._started_s) * 1000
@@ -100,8 +138,10 @@ class Tracer:
     def interrupted(self, now_s: float) -> None:
         self._end_prefill(now_s)
         self._lap_s = now_s
+        self._enter(("queue", ""), now_s)
 
     def finished(self, now_s: float) -> pb.Trace:
+        self._enter(None, now_s)
         self.trace.decode_ms = (now_s - (self._first_token_s or now_s)) * 1000
         self.trace.total_ms = (now_s - self._started_s) * 1000
         return self.trace

@@ -4,10 +4,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrelay.errors import AuthenticationError
 from kvrelay_common.security import Security
+from kvrelay_coordinator.http import page
 from kvrelay_coordinator.http.exchange import error_response
 
 # What probes and browsers fetch without a key. None of these may show a user's text.
-OPEN_PATHS = frozenset({"/health", "/ready"})
+OPEN_PATHS = frozenset({"/health", "/ready", *page.FILES})
 
 
 class RequireKey:
@@ -20,7 +21,9 @@ class RequireKey:
         is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in dict(headers)
         app = self._app
         try:
-            if scope["path"] not in OPEN_PATHS and not is_preflight:
+            if scope["path"] == "/metrics":
+                self._security.admit_front_scraper(headers)
+            elif scope["path"] not in OPEN_PATHS and not is_preflight:
                 self._security.admit_client(headers)
         except AuthenticationError as error:
             app = error_response(error, {"www-authenticate": "Bearer"}, path=scope["path"])

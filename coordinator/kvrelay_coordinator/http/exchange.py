@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.errors import InvalidRequestError, KvrelayError, RequestTooLargeError, UnavailableError
+from kvrelay.errors import CancelledError, InvalidRequestError, KvrelayError, RequestTooLargeError, UnavailableError
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 from kvrelay_coordinator.http import errors, fields
 
@@ -63,12 +63,20 @@ class Exchange:
         self._helpers: list[asyncio.Task[None]] = []
         self._running = self._spoke = False
         self._stream: Stream | None = None
+        self._request_id = ""
+
+    def name(self, request_id: str) -> None:
+        """The id goes into the response's headers, whatever its status."""
+        self._request_id = request_id
+
+    @property
+    def _id_headers(self) -> list[tuple[bytes, bytes]]:
+        """OpenAI's SDKs read the first, and Anthropic's the second."""
+        return [(name, self._request_id.encode()) for name in (b"x-request-id", b"request-id") if self._request_id]
 
     async def run(self, handler: "Handler") -> None:
         try:
             response = await self._handle(handler)
-        except ClientDisconnect:
-            return
         except Exception as cause:
             error = self._explain(cause)
             if self._stream:
@@ -77,6 +85,7 @@ class Exchange:
         if response is None:
             await self._send({"type": "http.response.body", "body": b""})
         else:
+            response.raw_headers += self._id_headers
             await response(self.request.scope, self.request.receive, self._send)
 
     async def _handle(self, handler: "Handler") -> Response | None:
@@ -94,7 +103,7 @@ class Exchange:
             return cause
         if self._cutoff.expired():  # if it was the client that left, nobody reads this
             return UnavailableError("the coordinator is stopping")
-        log.error("%s failed", self.request.scope["path"], exc_info=cause)
+        log.error("request %s to %s failed", self._request_id or "-", self.request.scope["path"], exc_info=cause)
         return KvrelayError("the coordinator failed: see its log")
 
     def cut_off(self) -> None:
@@ -116,6 +125,8 @@ class Exchange:
                     if len(data) > MAX_MESSAGE_BYTES:
                         raise too_large
                     silence.reschedule(loop.time() + UPLOAD_SILENCE_S)
+        except ClientDisconnect:
+            raise CancelledError("the client left") from None
         except TimeoutError:
             raise InvalidRequestError(f"the body stopped after {len(data)} bytes") from None
         self._helpers.append(asyncio.create_task(self._watch()))
@@ -131,7 +142,8 @@ class Exchange:
         return self._stream is not None
 
     async def stream(self, stream: Stream) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *self._id_headers]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._stream = stream
         self._helpers.append(asyncio.create_task(self._ping(stream)))
         async with aclosing(stream.events()) as events:

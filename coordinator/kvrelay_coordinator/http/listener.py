@@ -33,7 +33,7 @@ class HttpListener:
         self._under_way: set[Exchange] = set()
         app, front = application(relay, self._under_way), security.front
         config = uvicorn.Config(
-            RequireKey(app, security) if security.keys else app,
+            RequireKey(app, security) if security.keys or security.metrics_keys else app,
             ssl_certfile=front.cert,
             ssl_keyfile=front.key,
             http="httptools",

@@ -1,7 +1,7 @@
 """The routes, and the application that serves them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
@@ -12,13 +12,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from kvrelay.errors import ContextLengthError, ModelNotFoundError, UnavailableError
-from kvrelay_coordinator.http import errors, messages_request, models, parameters, tokens
+from kvrelay_common import metrics
+from kvrelay_coordinator.http import errors, messages_request, models, page, parameters, tokens
 from kvrelay_coordinator.http.answers import Answer
 from kvrelay_coordinator.http.exchange import Endpoint, Exchange, Handler, Stream, error_response, json_response
 from kvrelay_coordinator.http.messages_answer import MessageAnswer
 from kvrelay_coordinator.http.responses_answer import Refusal, ResponseAnswer
 from kvrelay_coordinator.http.responses_request import ResponseRequest
 from kvrelay_coordinator.http.shapes import ChatShape, Json, TextShape
+from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.relay import Generation, Relay
 
 
@@ -30,35 +32,46 @@ class _Handlers:
     def __init__(self, relay: Relay) -> None:
         self._relay, self._created = relay, int(time.time())
 
-    async def chat(self, exchange: Exchange) -> Response | None:
+    def watched(self, api: str, handler: Callable[[Exchange, Record], Awaitable[Response | None]]) -> Handler:
+        """The record starts before the body is read, so that a refusal has an id and a count too."""
+
+        async def handle(exchange: Exchange) -> Response | None:
+            with self._relay.observer.watch(api, exchange.request.headers.items()) as record:
+                exchange.name(record.request_id)
+                return await handler(exchange, record)
+
+        return handle
+
+    async def chat(self, exchange: Exchange, record: Record) -> Response | None:
         call = parameters.chat(await exchange.body())
-        return await self._generate(exchange, call, partial(Answer, call, shape=ChatShape))
+        return await self._generate(exchange, record, call, partial(Answer, call, shape=ChatShape))
 
-    async def complete(self, exchange: Exchange) -> Response | None:
+    async def complete(self, exchange: Exchange, record: Record) -> Response | None:
         call = parameters.completion(await exchange.body())
-        return await self._generate(exchange, call, partial(Answer, call, shape=TextShape))
+        return await self._generate(exchange, record, call, partial(Answer, call, shape=TextShape))
 
-    async def message(self, exchange: Exchange) -> Response | None:
+    async def message(self, exchange: Exchange, record: Record) -> Response | None:
         call = messages_request.call(await exchange.body())
-        return await self._generate(exchange, call, partial(MessageAnswer, call))
+        return await self._generate(exchange, record, call, partial(MessageAnswer, call))
 
-    async def respond(self, exchange: Exchange) -> Response | None:
+    async def respond(self, exchange: Exchange, record: Record) -> Response | None:
         request = ResponseRequest(await exchange.body())
         call = request.call()
         try:
-            return await self._generate(exchange, call, partial(ResponseAnswer, request))
+            return await self._generate(exchange, record, call, partial(ResponseAnswer, request))
         except ContextLengthError as error:
             if not call.stream or exchange.is_streaming:
                 raise
+            record.fail(error)
             # As at OpenAI. Codex knows that its context is full only from an event, not from a status.
             await exchange.stream(Refusal(request, error))
             return None
 
     async def _generate(
-        self, exchange: Exchange, call: parameters.Call, reply: Callable[[Generation], _Reply]
+        self, exchange: Exchange, record: Record, call: parameters.Call, reply: Callable[[Generation], _Reply]
     ) -> Response | None:
         with parameters.renaming(call.names):
-            async with self._relay.generate(call.request) as generation:
+            async with self._relay.generate(call.request, record) as generation:
                 if not call.stream:
                     return json_response(await reply(generation).whole())
                 await exchange.stream(reply(generation))
@@ -98,6 +111,18 @@ class _Handlers:
             raise UnavailableError("no worker is ready")
         return json_response({"status": "ok"})
 
+    async def metrics(self, exchange: Exchange) -> Response:
+        return Response(
+            await metrics.exposition(self._relay.observer.metrics.registry), media_type=metrics.CONTENT_TYPE
+        )
+
+    async def live_view(self, exchange: Exchange) -> Response:
+        return json_response(self._relay.live_view(), headers={"cache-control": "no-store"})
+
+
+async def _page_file(name: str, exchange: Exchange) -> Response:
+    return page.file_response(name)
+
 
 async def _unrouted(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
@@ -113,11 +138,11 @@ async def _unrouted(request: Request, error: Exception) -> Response:
 def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
     handlers = _Handlers(relay)
     table: list[tuple[str, str, Handler]] = [
-        ("POST", "/v1/chat/completions", handlers.chat),
-        ("POST", "/v1/completions", handlers.complete),
-        ("POST", "/v1/responses", handlers.respond),
+        ("POST", "/v1/chat/completions", handlers.watched("chat", handlers.chat)),
+        ("POST", "/v1/completions", handlers.watched("completions", handlers.complete)),
+        ("POST", "/v1/responses", handlers.watched("responses", handlers.respond)),
         ("POST", "/v1/responses/input_tokens", handlers.count_input),
-        ("POST", "/v1/messages", handlers.message),
+        ("POST", "/v1/messages", handlers.watched("messages", handlers.message)),
         ("POST", "/v1/messages/count_tokens", handlers.count_message),
         ("GET", "/v1/models", handlers.list_models),
         ("GET", "/v1/models/{name:path}", handlers.get_model),
@@ -125,6 +150,9 @@ def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
         ("POST", "/detokenize", handlers.detokenize),
         ("GET", "/health", handlers.health),
         ("GET", "/ready", handlers.ready),
+        ("GET", "/metrics", handlers.metrics),
+        ("GET", "/live/state", handlers.live_view),
+        *(("GET", path, partial(_page_file, name)) for path, name in page.FILES.items()),
     ]
     routes = [Route(path, Endpoint(handler, under_way), methods=[method]) for method, path, handler in table]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _unrouted})

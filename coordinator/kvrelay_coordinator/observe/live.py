@@ -1,0 +1,71 @@
+"""The cluster and its requests, as the live page shows them to anyone who has a key."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.core.queue import Queue
+from kvrelay_coordinator.core.workers import Claim, WorkerView
+from kvrelay_coordinator.observe.record import Record
+
+if TYPE_CHECKING:
+    from kvrelay_coordinator.observe.observer import Observer
+
+Json = dict[str, Any]
+
+# Of those that run, and again of those that have ended.
+MAX_REQUESTS = 100
+_MAX_LANES = 4
+_WORKER_FIELDS = (
+    *("id", "address", "role", "state", "model", "backend", "slots", "slots_busy", "cells", "cells_used"),
+    *("cache_bytes", "disk_cache_bytes", "resets"),
+)
+_LINK_FIELDS = ("sender", "receiver", "address", "state", "bytes_per_s", "detail")
+_PACE_TOKENS = 512
+
+
+def describe_request(record: Record, summary: Mapping[str, str | float], now_s: float) -> Json:
+    """Each lane is one choice's phases: name, worker, and start and end in ms from the request's start."""
+
+    def offset_ms(at_s: float) -> float:
+        return round((at_s - record.started_s) * 1000, 2)
+
+    lanes = [
+        [(span.phase, span.worker, offset_ms(span.start_s), offset_ms(span.end_s)) for span in tracer.spans(now_s)]
+        for tracer in itertools.islice(record.tracers.values(), _MAX_LANES)
+    ]
+    return {"id": record.request_id, "started": record.started_unix_s, **summary, "lanes": lanes}
+
+
+def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[Claim]) -> Json:
+    prefill_s, step_s = view.pace.prefill_s(0, _PACE_TOKENS), view.pace.step_s
+    return {name: getattr(status, name) for name in _WORKER_FIELDS} | {
+        "slots_prefilling": sum(bool(claim.unread) or not claim.decodes for claim in view.claims),
+        "slots_receiving": sum(not claim.unread for claim in view.claims & unstarted),
+        "prefill_tokens_per_s": prefill_s and _PACE_TOKENS / prefill_s,
+        "decode_tokens_per_s": step_s and 1 / step_s,
+    }
+
+
+def describe(status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Queue, observer: "Observer") -> Json:
+    now_s, metrics = time.monotonic(), observer.metrics
+    # The oldest are the ones at work; the rest wait behind them.
+    running = itertools.islice(observer.running, MAX_REQUESTS)
+    unstarted = {placement.decode_claim for placement in queue.prefilling}
+    return {
+        "uptime_s": now_s - observer.started_s,
+        "models": sorted({worker.model for worker in status.workers if worker.model}),
+        "queued": status.queued,
+        "running": status.running,
+        "totals": {**metrics.totals, "generated_tokens": metrics.generated_tokens, "handoffs": status.handoffs},
+        "fallbacks": dict(status.fallbacks),
+        "workers": [_describe_worker(*worker, unstarted) for worker in zip(status.workers, views, strict=True)],
+        "links": [{name: getattr(link, name) for name in _LINK_FIELDS} for link in status.links],
+        "mismatches": [
+            {"sender": one.prefill_worker, "receiver": one.decode_worker, "differences": list(one.differences)}
+            for one in status.mismatches
+        ],
+        "requests": [*observer.recent, *(describe_request(one, one.summary(now_s), now_s) for one in running)],
+    }

@@ -1,0 +1,139 @@
+"""A coordinator's Prometheus metrics. Labels come from fixed lists and from workers, never from a client."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import HistogramMetricFamily, Metric
+
+from kvrelay import errors
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.faults import Reason
+from kvrelay_common.metrics import WAIT_BUCKETS_S, Flow, counter, gauge, new_registry
+from kvrelay_coordinator.observe.record import OK, Record
+
+_ERRORS = (
+    errors.CancelledError,
+    errors.InvalidRequestError,
+    errors.ContextLengthError,
+    errors.RequestTooLargeError,
+    errors.ModelNotFoundError,
+    errors.OverloadedError,
+    errors.UnavailableError,
+    errors.AttemptsExhaustedError,
+    errors.KvrelayError,
+)
+_PHASES = ("tokenize", "queue", "prefill", "transfer", "decode")
+_STATES = ("ready", "loading", "draining", "stuck", "unreachable")
+# By the trace's field.
+_TOTALS = {
+    "prompt_tokens": ("kvrelay_prompt_tokens", "Prompt tokens of the choices that were placed."),
+    "cached_tokens": ("kvrelay_cached_tokens", "Those that were found in a cache."),
+    "state_bytes": ("kvrelay_state_bytes", "State handed over or pulled from a peer."),
+    "wire_bytes": ("kvrelay_wire_bytes", "The same, as it crossed the network."),
+    "drafted": ("kvrelay_drafted_tokens", "Drafted tokens that a model checked."),
+    "accepted": ("kvrelay_accepted_tokens", "Drafted tokens that it accepted."),
+}
+_WORKER_GAUGES = {
+    "healthy": ("kvrelay_fleet_ready", "1 if the worker takes work."),
+    "slots": ("kvrelay_fleet_slots", "A worker's slots."),
+    "slots_busy": ("kvrelay_fleet_slots_busy", "Those that are taken, by any coordinator."),
+    "cells": ("kvrelay_fleet_cells", "A worker's pool, in tokens."),
+    "cells_used": ("kvrelay_fleet_cells_used", "How much of it is reserved."),
+}
+
+
+@dataclass(frozen=True)
+class Meters:
+    """One model's series that a stream feeds as it runs."""
+
+    flow: Flow
+    # By route.
+    first_token: dict[str, Histogram]
+
+
+class Metrics:
+    def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
+        self._status = status
+        self.registry = registry = new_registry(self._read)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(name, meaning, ["model", *labels], buckets=WAIT_BUCKETS_S, registry=registry)
+
+        self._first_token = histogram("kvrelay_first_token_seconds", "Until a choice's first token.", "route")
+        self._phases = histogram("kvrelay_phase_seconds", "What a finished choice spent on each phase.", "phase")
+        self._duration = histogram("kvrelay_request_seconds", "The whole of a request that succeeded.")
+        self._requests = Counter("kvrelay_requests", "Requests that ended.", ["model", "outcome"], registry=registry)
+        self._totals = {field: Counter(*named, ["model"], registry=registry) for field, named in _TOTALS.items()}
+        self._meters: dict[str, Meters] = {}
+        self._start_outcomes("")
+        # For the live page.
+        self.totals: Tally[str] = Tally()
+
+    def _start_outcomes(self, model: str) -> None:
+        for outcome in (OK, *(error.code for error in _ERRORS)):
+            self._requests.labels(model, outcome)
+
+    def meters(self, model: str) -> Meters:
+        if model not in self._meters:
+            # Prometheus misses the first event of a series that did not start at zero.
+            self._start_outcomes(model)
+            for metric in (self._duration, *self._totals.values()):
+                metric.labels(model)
+            for phase in _PHASES:
+                self._phases.labels(model, phase)
+            routes = {route: self._first_token.labels(model, route) for route in ("local", "remote")}
+            self._meters[model] = Meters(Flow(), routes)
+        return self._meters[model]
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(meters.flow.tokens for meters in self._meters.values())
+
+    def ended(self, record: Record, total_s: float) -> None:
+        model = record.model
+        self._requests.labels(model, record.outcome).inc()
+        self.totals[record.outcome if record.outcome in (OK, errors.CancelledError.code) else "failed"] += 1
+        if record.outcome == OK:
+            self._duration.labels(model).observe(total_s)
+        for tracer in record.tracers.values():
+            trace = tracer.trace
+            for field, metric in self._totals.items():
+                if trace.attempts and (amount := getattr(trace, field)):
+                    metric.labels(model).inc(amount)
+                    self.totals[field] += amount
+            for phase in _PHASES if tracer.is_finished else ():
+                if phase != "transfer" or trace.transfer_ms:
+                    self._phases.labels(model, phase).observe(getattr(trace, f"{phase}_ms") / 1000)
+
+    def _read(self) -> Iterator[Metric]:
+        status = self._status()
+        for model in {worker.model for worker in status.workers if worker.model}:
+            self.meters(model)
+        gaps = HistogramMetricFamily("kvrelay_token_gap_seconds", "Between one stream's tokens.", labels=["model"])
+        for model, meters in self._meters.items():
+            meters.flow.add_to(gaps, [model])
+        yield gaps
+        generated = {model: meters.flow.tokens for model, meters in self._meters.items()}
+        yield counter("kvrelay_generated_tokens", "Tokens accepted into answers.", generated, "model")
+        yield gauge("kvrelay_queued_choices", "Choices that wait for a slot.", status.queued)
+        yield gauge("kvrelay_running_choices", "Choices that hold one.", status.running)
+        yield counter("kvrelay_handoffs", "Restores whose receipt was verified.", status.handoffs)
+        fallbacks = dict.fromkeys(map(str, Reason), 0) | dict(status.fallbacks)
+        yield counter("kvrelay_fallbacks", "Work that was done again, or elsewhere.", fallbacks, "reason")
+        yield from _fleet(status)
+
+
+def _fleet(status: pb.GetStatusResponse) -> Iterator[Metric]:
+    states = dict.fromkeys(_STATES, 0) | Tally(worker.state for worker in status.workers)
+    yield gauge("kvrelay_workers", "Workers, by their state.", states, "state")
+    for field, named in _WORKER_GAUGES.items():
+        values = {(worker.id, worker.address, worker.role): getattr(worker, field) for worker in status.workers}
+        yield gauge(*named, values, "worker", "address", "role")
+    yield gauge("kvrelay_mismatches", "Pairs of workers whose fingerprints keep them apart.", len(status.mismatches))
+    links = {(link.sender, link.receiver): link for link in status.links}
+    tried = {ends: link.state == "reachable" for ends, link in links.items() if link.state != "unknown"}
+    yield gauge("kvrelay_link_reachable", "1 if the sender reaches the receiver.", tried, "sender", "receiver")
+    speeds = {ends: link.bytes_per_s for ends, link in links.items() if link.bytes_per_s}
+    yield gauge("kvrelay_link_bytes_per_second", "As measured in the last minute.", speeds, "sender", "receiver")
