@@ -91,6 +91,10 @@ def load_engine(
     # A dry load finds what is wrong with the flags and adapters before any weights are read.
     dry = Weights(files.paths, placement, mtp=mtp, rope=rope, adapters=adapters, dry=True)
     with contextlib.closing(dry), fitting.turn_on_gpus(placement):
+        # Before the load, which on the CPU may take long or run out of memory.
+        if not dry.devices and (config.gpu_layers or config.tensor_split):
+            cause = "--device names none" if config.device else "this build of llama.cpp finds none"
+            log.warning("a GPU was asked for, but %s: running on the CPU", cause)
         options = _options(config, dry)
         if config.fit == "on":
             others = [*beside, *(adapter.path for adapter in adapters)]
@@ -103,8 +107,6 @@ def load_engine(
             engine = make_engine(weights, digest, options)
         except EngineError as error:
             raise ModelError(f"{files.paths[0]}: {error}") from None
-    if not weights.devices and (config.gpu_layers or config.tensor_split):
-        log.warning("a GPU was asked for, but this build of llama.cpp finds none: running on the CPU")
     if engine.slot_tokens > weights.trained_tokens:
         log.warning("the model was trained on %d tokens: longer requests may get poor answers", weights.trained_tokens)
     return engine
