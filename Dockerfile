@@ -1,19 +1,38 @@
-# A CPU image. llama.cpp is compiled for the CPU that builds it; for other machines, pass
-# --build-arg CMAKE_ARGS=-DGGML_NATIVE=OFF, which on x86-64 asks for no more than AVX2.
-FROM python:3.12-slim AS build
-RUN apt-get update && apt-get install -y --no-install-recommends build-essential && rm -rf /var/lib/apt/lists/*
-RUN python -m venv /opt/kvrelay
+# docker build --tag kvrelay .
+# docker build --tag kvrelay:cuda --build-arg BACKEND=cuda .
+ARG BACKEND=cpu
+ARG CUDA_VERSION=12.8.1
+
+FROM ubuntu:24.04 AS cpu-build
+ENV BACKEND_ARGS=""
+FROM ubuntu:24.04 AS cpu-run
+
+FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
+# T4 to RTX 50. llama.cpp's own list leaves T4, A100 and H100 to compile their kernels during the first request.
+ARG CUDA_ARCHITECTURES="75-real;80-real;86-real;89-real;90;120-real"
+ENV BACKEND_ARGS="-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=${CUDA_ARCHITECTURES}"
+FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda-run
+
+FROM ${BACKEND}-build AS build
+RUN apt-get update && apt-get install -y --no-install-recommends build-essential ca-certificates python3-venv \
+    && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/kvrelay
+# For any x86-64 CPU with AVX2, and any 64-bit Arm. Each is named, since SOURCE_DATE_EPOCH turns their defaults off.
+ARG CPU_ARGS="-DGGML_NATIVE=OFF -DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
 ARG CMAKE_ARGS=""
 COPY requirements.lock /src/
 # In a layer of its own, since it takes minutes.
-RUN /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock llama-cpp-python
+RUN CMAKE_ARGS="$CPU_ARGS $BACKEND_ARGS $CMAKE_ARGS" \
+    /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock llama-cpp-python
 COPY . /src
-RUN /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock /src
+RUN /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock "/src[otel]"
 
-FROM python:3.12-slim
-RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/* \
-    && useradd --create-home kvrelay && install -d -o kvrelay /home/kvrelay/.cache
+FROM ${BACKEND}-run
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl libgomp1 python3 \
+    && rm -rf /var/lib/apt/lists/* \
+    && groupadd --gid 10001 kvrelay && useradd --uid 10001 --gid 10001 --home-dir /models --create-home kvrelay
 COPY --from=build /opt/kvrelay /opt/kvrelay
-ENV PATH=/opt/kvrelay/bin:$PATH
-USER kvrelay
+# Downloads, and all else that a worker keeps, go under the home folder: mount a volume there.
+ENV PATH=/opt/kvrelay/bin:$PATH HOME=/models
+# A number, or Kubernetes cannot tell that it is not root.
+USER 10001:10001
 ENTRYPOINT ["kvrelay"]

@@ -9,7 +9,7 @@ PATH=$prefix/bin:$PATH:/usr/sbin:/sbin
 
 if [ $# -eq 0 ]; then
     set -- buf grpcurl etcd docker-compose kubectl chromium node npm
-    [ "$(uname)" != Linux ] || set -- "$@" kube-apiserver ip
+    [ "$(uname)" != Linux ] || set -- "$@" kube-apiserver ip curl systemd-analyze
 fi
 
 # Sets `conda` and `debian` to the packages of the programs that are missing, and `missing` to their names.
@@ -23,7 +23,8 @@ survey() {
             kube-apiserver) conda="$conda kubernetes-server" ;;
             kubectl) conda="$conda kubernetes-client" ;;
             node | npm) conda="$conda nodejs>=20" ;;
-            chromium) debian="$debian chromium" ;;
+            chromium | curl) debian="$debian $name" ;;
+            systemd-analyze) debian="$debian systemd" ;;
             ip) debian="$debian iproute2" ;;
             *) echo "$0 does not know the program '$name'." >&2; exit 2 ;;
         esac

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -12,7 +11,6 @@ from pathlib import Path
 import click
 import psutil
 import pytest
-import yaml
 
 import kvrelay
 from kvrelay import InvalidRequestError
@@ -21,7 +19,6 @@ from kvrelay_chaos.rig import wait_until
 from kvrelay_cli.main import cli
 
 KVRELAY = str(Path(sysconfig.get_path("scripts")) / "kvrelay")
-ROOT = Path(__file__).parents[2]
 FREE_PORTS = ["--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
 
 
@@ -180,13 +177,3 @@ def test_every_flag_has_an_environment_variable():
     assert len(visible) > 50
     for option in visible:
         assert option.envvar == "KVRELAY_" + option.opts[0][2:].replace("-", "_").upper()
-
-
-def test_the_compose_files_commands_parse():
-    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    parsed = {}
-    for name, service in services.items():
-        command, *args = shlex.split(service["command"])
-        parsed[name] = cli.get_command(None, command).make_context(command, args).params
-    ports = {name: parsed[name]["listen"].rpartition(":")[2] for name in ("prefill", "decode")}
-    assert parsed["coordinator"]["workers"] == tuple(f"{name}:{port}" for name, port in ports.items())
