@@ -113,6 +113,8 @@ def cluster(network, model):
         service.start()
     for service in services.values():
         service.wait_ready()
+    for name in ("head", "head2"):
+        wait_until(lambda name=name: services[name].server.log().count(" is ready") == 2, "both workers")
     yield services
     for service in services.values():
         assert service.server.process.uids().effective != 0
@@ -127,7 +129,7 @@ def laptop(network):
 def test_the_quickstart_ends_in_an_answer_and_metrics(cluster):
     printed = follow(cluster["head"].host, "5. Try it")
     assert re.search(r"gpu1:50061 +192\.0\.2\.\d+:50061 +prefill +ready +model +CPU", printed), printed
-    assert '"chat.completion"' in printed and "# TYPE kvrelay_" in printed
+    assert '"chat.completion"' in printed and "\nkvrelay_" in printed
 
 
 def test_a_stranger_on_the_network_is_refused(cluster, laptop):
@@ -139,11 +141,13 @@ def test_a_stranger_on_the_network_is_refused(cluster, laptop):
     assert "Permission denied" in cluster["gpu1"].host.run(["cat", "/etc/kvrelay/tls.key"], "someone").stderr
 
 
-def assert_idle(laptop):
-    for address in ("head:50051", "head2:50051"):
+def wait_idle(laptop):
+    def is_idle(address):
         flags = ["--grpc", address, "--tls-ca", f"{CERTS}/ca.crt", "--api-key-file", f"{CERTS}/api.key"]
         status = json.loads(laptop.output(["kvrelay", "status", "--json", *flags]))
-        assert [(w["healthy"], w["slots_busy"], w["cells_used"]) for w in status["workers"]] == [(True, 0, 0)] * 2
+        return [(w["healthy"], w["slots_busy"], w["cells_used"]) for w in status["workers"]] == [(True, 0, 0)] * 2
+
+    wait_until(lambda: is_idle("head:50051") and is_idle("head2:50051"), "two workers that hold nothing")
 
 
 def test_no_request_fails_in_a_partition(network, cluster, laptop, model):
@@ -155,7 +159,7 @@ def test_no_request_fails_in_a_partition(network, cluster, laptop, model):
     assert "decode_lost" in clients.fallbacks()
     assert "gpu2:50061 is unreachable: it was silent" in cluster["head2"].server.log()
     assert "gpu1:50061 is unreachable: it was silent" in cluster["head"].server.log()
-    assert_idle(laptop)
+    wait_idle(laptop)
 
 
 def test_no_request_fails_in_a_rolling_restart(cluster, laptop, model):
@@ -172,7 +176,7 @@ def test_no_request_fails_in_a_rolling_restart(cluster, laptop, model):
         cluster["head2"].restart()
         clients.wait_for_handoffs()
     assert "draining" in clients.fallbacks()
-    assert_idle(laptop)
+    wait_idle(laptop)
 
 
 def test_systemd_accepts_the_units(network):
