@@ -3,7 +3,7 @@
 usage: clients.py FOLDER TARGET...
 
 FOLDER has ca.crt and api.key. A TARGET is one client's: an https URL, or gRPC addresses with commas. Each request
-writes a pickled (client's index, answer or error) to standard output.
+writes a pickled (client's index, answer or error) to standard output, and over gRPC a None at its first token.
 """
 
 import pickle
@@ -19,11 +19,22 @@ from kvrelay import Client
 from kvrelay._credentials import ssl_context
 from kvrelay.types import Choice, Logprob, TokenLogprobs
 
+_lock = threading.Lock()
+
+
+def report(event):
+    with _lock:
+        pickle.dump(event, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
 
 def over_grpc(target, folder, text, options):
     # A client of its own, which tries its first address again.
     with Client(target, tls_ca=folder / "ca.crt", api_key_file=folder / "api.key") as client:
-        return client.generate(messages=[{"role": "user", "content": text}], logprobs=4, **options).choices[0]
+        stream = client.stream(messages=[{"role": "user", "content": text}], logprobs=4, **options)
+        next(stream)
+        report(None)
+        return stream.result().choices[0]
 
 
 def over_http(target, folder, text, options):
@@ -48,10 +59,10 @@ def text_of(index):
 
 def length_of(index):
     """They differ, so that the clients fall out of step."""
-    return 96 + 16 * index
+    return 160 + 24 * index
 
 
-def run(index, target, folder, stop, lock):
+def run(index, target, folder, stop):
     ask = over_http if target.startswith("https:") else over_grpc
     while not stop.is_set():
         # The salt keeps a prompt out of the caches, so that each request is a whole handoff.
@@ -60,14 +71,12 @@ def run(index, target, folder, stop, lock):
             result = ask(target, folder, text_of(index), options | {"cache_salt": secrets.token_hex()})
         except Exception:
             result = traceback.format_exc()
-        with lock:
-            pickle.dump((index, result), sys.stdout.buffer)
-            sys.stdout.buffer.flush()
+        report((index, result))
 
 
 if __name__ == "__main__":
-    stop, lock = threading.Event(), threading.Lock()
+    stop = threading.Event()
     for index, target in enumerate(sys.argv[2:]):
-        threading.Thread(target=run, args=(index, target, Path(sys.argv[1]), stop, lock)).start()
+        threading.Thread(target=run, args=(index, target, Path(sys.argv[1]), stop)).start()
     sys.stdin.read()
     stop.set()

@@ -29,12 +29,15 @@ def _reference(model, index, tokens):
 
 class Load:
     def __init__(self, count):
-        self._count, self.results = count, []
+        self._count, self.results, self._first_token = count, [], threading.Event()
 
     def read(self, pipe):
         with contextlib.suppress(EOFError):
             while True:
-                self.results.append(pickle.load(pipe))
+                if event := pickle.load(pipe):
+                    self.results.append(event)
+                else:
+                    self._first_token.set()
 
     def answers(self, since=0):
         """With their clients' indexes. Fails if any request has."""
@@ -42,8 +45,17 @@ class Load:
         assert not [result for _, result in results if isinstance(result, str)]
         return results
 
-    def fallbacks(self):
-        return {fallback.reason for _, answer in self.answers() for fallback in answer.trace.fallbacks}
+    def interrupt(self, fault):
+        """Brings the fault about just after a first token, and again if no answer was under way after all."""
+        since = len(self.results)
+        for _ in range(5):
+            self.wait_for_handoffs()
+            self._first_token.clear()
+            assert self._first_token.wait(60)
+            fault()
+            if any(answer.trace.replayed for _, answer in self.answers(since)):
+                return
+        raise AssertionError("no answer had to go on elsewhere")
 
     def wait_for_all(self, what, check=lambda index, answer: True):
         """Until each client has such an answer, to a request that it sent after this call."""

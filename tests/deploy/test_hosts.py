@@ -151,12 +151,13 @@ def wait_idle(laptop):
 
 
 def test_no_request_fails_in_a_partition(network, cluster, laptop, model):
-    with load(laptop, CERTS, model, *COORDINATORS) as clients:
-        clients.wait_for_handoffs()
+    def cut_off_a_coordinator_and_a_worker():
         with network.partition(cluster["head"].host, cluster["gpu2"].host):
             clients.wait_for_all("answers from one side", lambda _, answer: answer.trace.decode_worker == "gpu1:50061")
+
+    with load(laptop, CERTS, model, *COORDINATORS) as clients:
+        clients.interrupt(cut_off_a_coordinator_and_a_worker)
         clients.wait_for_handoffs()
-    assert "decode_lost" in clients.fallbacks()
     assert "gpu2:50061 is unreachable: it was silent" in cluster["head2"].server.log()
     assert "gpu1:50061 is unreachable: it was silent" in cluster["head"].server.log()
     wait_idle(laptop)
@@ -164,18 +165,14 @@ def test_no_request_fails_in_a_partition(network, cluster, laptop, model):
 
 def test_no_request_fails_in_a_rolling_restart(cluster, laptop, model):
     with load(laptop, CERTS, model, *COORDINATORS) as clients:
-        clients.wait_for_handoffs()
-        # An HTTP answer cannot change its coordinator, so these clients leave theirs before it stops.
-        with load(laptop, CERTS, model, "https://head2:8080") as http_clients:
-            http_clients.wait_for_all("answers over HTTP")
-            for _ in range(8):  # until it has had an answer under way, which is nearly always at once
-                if "draining" not in clients.fallbacks():
-                    cluster["gpu2"].restart()
+        # An HTTP answer cannot change its coordinator, so this client leaves its own before that stops.
+        with load(laptop, CERTS, model, "https://head2:8080") as http_client:
+            http_client.wait_for_all("answers over HTTP")
+            clients.interrupt(cluster["gpu2"].restart)
             cluster["gpu1"].restart()
             cluster["head"].restart()
         cluster["head2"].restart()
         clients.wait_for_handoffs()
-    assert "draining" in clients.fallbacks()
     wait_idle(laptop)
 
 
