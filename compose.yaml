@@ -63,6 +63,7 @@ services:
     environment:
       <<: *environment
       KVRELAY_API_KEY_FILE: /run/secrets/api.key
+      KVRELAY_SHUTDOWN_GRACE: 15
       KVRELAY_ROUTE:
     secrets: [ca.crt, tls.crt, tls.key, cluster.token, metrics.key, api.key]
     ports:

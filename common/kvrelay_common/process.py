@@ -13,6 +13,8 @@ from typing import Any
 
 import uvloop
 
+_WIND_DOWN_S = 0.2
+
 
 def on_supervisor_exit(callback: Callable[[], object]) -> None:
     """Calls back from another thread when standard input closes, which happens however the supervisor dies."""
@@ -47,6 +49,9 @@ def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, No
         if supervised:
             on_supervisor_exit(lambda: loop.call_soon_threadsafe(stop.set))
         await serve(stop, announce)
+        # gRPC's stop does not wait for the handlers that it has cancelled, and logs those that the loop then cuts off.
+        if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(handlers, timeout=_WIND_DOWN_S)
 
     # Each token makes short-lived objects, and each full collection walks every module and every open stream.
     gc.freeze()

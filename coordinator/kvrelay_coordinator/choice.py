@@ -60,6 +60,8 @@ class Choice:
         self._accepted: list[int] = []
         self.tracer = Tracer(need.prompt.n_tokens, admitted.started_s, time.monotonic())
         self.finished = False
+        if admitted.window:
+            self.tracer.trace.dropped_tokens = need.prompt.n_tokens - len(admitted.window.fit(need.prompt.tokens))
         self._flow, self._tokens_s = admitted.meters.flow, 0.0
 
     def fit_window(self) -> None:
@@ -70,8 +72,8 @@ class Choice:
         tokens = np.concatenate([self._prompt.tokens, as_tokens(self._accepted)])
         need.prompt, need.covered_tokens = PromptKeys(window.fit(tokens), need.prompt.salt), need.accepted_tokens
         need.warm.clear()
-        if not self._accepted:
-            self.tracer.trace.dropped_tokens = len(tokens) - need.prompt.n_tokens
+        if need.prompt.tokens.min() >= 0:
+            need.projector, self._images = "", []
         self.fall_back(Fault(Reason.WINDOW_REBUILT, f"from {need.prompt.n_tokens} of {len(tokens)} tokens"), "")
 
     def work(self, coordinator_id: str, reader: WorkerView) -> wpb.Work:

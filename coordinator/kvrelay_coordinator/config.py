@@ -25,6 +25,7 @@ class CoordinatorConfig:
     worker_wait: float = 30.0
     worker_timeout: float = 4.0
     max_failures: int = 5
+    shutdown_grace: float = 2.0
     window: int = 0
     keep: int = 4
     image_hosts: tuple[str, ...] = ()

@@ -215,4 +215,6 @@ class Fleet:
 
 
 def _is_about_credentials(detail: str) -> bool:
-    return any(word in detail.lower() for word in ("unauthenticated", "handshake", "ssl", "peer name"))
+    # gRPC says "tcp handshaker" of a connection that merely timed out.
+    detail = detail.lower().replace("tcp handshaker", "")
+    return any(word in detail for word in ("unauthenticated", "handshake", "ssl", "peer name"))

@@ -110,7 +110,9 @@ class Relay:
             prepared = await self._preparer.prepare(pin, wpb.PrepareRequest(prompt=request.prompt))
             keys = PromptKeys(prepared.response.tokens, request.cache_salt)
             validation.token_budget(as_generate, request.prompt, keys.n_tokens, pin.context_tokens)
-            await self._saved.save(Need(pin, keys, 1, local_only=True, projector=prepared.projector), prepared, write)
+            need = Need(pin, keys, 1, local_only=True, projector=prepared.projector)
+            validation.check_workers(need, self._fleet.views)
+            await self._saved.save(need, prepared, write)
 
     async def load_state(self, records: AsyncIterator[pb.StateRecord]) -> pb.LoadStateResponse:
         first = await anext(records, pb.StateRecord())
@@ -227,6 +229,7 @@ class Relay:
                         (await self._preparer.spell(pin, list(request.resume.delivered[index].ids))).tokens
                     )
                 choices[-1].fit_window()
+                validation.check_workers(need, self._fleet.views)
         started.prompts_digest = digest.hexdigest(16)
         if earlier.prompts_digest not in ("", started.prompts_digest):
             raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")

@@ -21,7 +21,6 @@ from kvrelay_coordinator.relay import Relay
 
 log = logging.getLogger(__name__)
 
-GRACE_S = 2.0
 _SERVICES = ("kvrelay.v1.InferenceService", "kvrelay.v1.OperatorService")
 
 
@@ -60,7 +59,7 @@ async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announ
         relay = Relay(config, fleet, spans)
         stack.push_async_callback(relay.close)
         fronts: list[grpc.aio.Server | HttpListener] = []
-        stack.push_async_callback(lambda: asyncio.gather(*(front.stop(GRACE_S) for front in fronts)))
+        stack.push_async_callback(lambda: asyncio.gather(*(front.stop(config.shutdown_grace) for front in fronts)))
         for listener in listeners.values():
             add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
             add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]

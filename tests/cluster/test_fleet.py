@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvrelay
+from kvrelay_worker.assembly import stream_interval_ms
+from kvrelay_worker.config import WorkerConfig
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, read_tokens, reasons
 
 ENDLESS = {"temperature": 0, "ignore_eos": True}
@@ -119,3 +121,12 @@ def test_tokens_may_leave_together(rig, tiny):
     stream = pair.client.stream(prompt, **CHECKED)
     assert len(list(stream)) < 10
     assert (len(stream.result().tokens), drift(tiny(), prompt, stream.result()) < TOLERANCE) == (17, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "threads", "cores", "on_gpu", "interval_ms"),
+    [(None, 8, 8, False, 40), (None, 7, 8, False, 0), (None, 8, 8, True, 0), (None, 1, 1, False, 0), (0, 8, 8, False, 0)],
+)
+def test_by_default_only_where_no_core_is_spare(given, threads, cores, on_gpu, interval_ms):
+    config = WorkerConfig(model="m", threads=threads, stream_interval_ms=given)
+    assert stream_interval_ms(config, on_gpu=on_gpu, cores=cores) == interval_ms

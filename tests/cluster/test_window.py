@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kvrelay import ContextLengthError, InvalidRequestError
+from kvrelay import Client, ContextLengthError, InvalidRequestError
 from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import Rig
 from kvrelay_chaos.rotating_reference import rotating_rows
@@ -55,6 +55,18 @@ def test_a_long_prompt_keeps_its_ends(pair):
     assert (trace.prompt_tokens, trace.dropped_tokens, trace.prefill_evaluated) == (500, 500 - SIZE, SIZE)
     assert reasons(answer) == ["window_rebuilt"]
     assert window_drift(pair.model, prompt, answer) < TOLERANCE
+
+
+def test_a_resumed_stream_still_says_what_was_dropped(rig, tiny):
+    worker = rig.worker(tiny(), "both")
+    doomed, other = rig.coordinator(), rig.coordinator()
+    worker.faults.hold("slow", 0.01)
+    with Client([doomed.address, other.address]) as client:
+        stream = client.stream(fresh_prompt(500), **{**WINDOW, "max_tokens": 100})
+        read_tokens(stream, 5)
+        doomed.kill()
+        answer = stream.result()
+    assert (len(answer.tokens), answer.trace.dropped_tokens, other.status().requests) == (100, 500 - SIZE, 1)
 
 
 def test_a_failover_rebuilds_the_window(pair):

@@ -119,6 +119,15 @@ def test_a_stopping_coordinator_ends_its_requests_with_errors(rig, pair, front_o
         assert unstreamed.recv(4096).startswith(b"HTTP/1.1 503")
 
 
+def test_a_stopping_coordinator_lets_answers_end_within_its_grace(rig, pair, front_of):
+    front = front_of(rig.coordinator([pair.decode], http=ANY_PORT, shutdown_grace=60))
+    pair.decode.faults.hold("slow", 0.05)  # the answer takes longer than the default grace
+    with front.stream({**ENDLESS, "max_tokens": 70}) as response:
+        front.coordinator.wait_for(lambda status: status.running == 1, "a request")
+        assert front.coordinator.drain() == 0
+        assert chunks(response.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
+
+
 def test_a_port_in_use_is_one_clear_line(rig, front, pair):
     node = rig.coordinator([pair.decode], http=front.address)
     with pytest.raises(ClusterStartError, match=f"cannot listen on {front.address}: Address already in use"):

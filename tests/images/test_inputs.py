@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from kvrelay import InvalidRequestError
+from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay_chaos import tiny_models
 from kvrelay_common.cuts import Cuts, tile_tokens
 from kvrelay_worker.engine.projector import Projector
@@ -155,6 +155,21 @@ def test_only_an_image_makes_cells(pair):
     with pytest.raises(InvalidRequestError, match="out of range"):
         pair.client.generate(prompt)
     assert min(pair.client.tokenize(messages=asking("<__media__> <|image_pad|>"))) >= 0
+
+
+def test_images_that_no_allowed_worker_can_read_are_refused_at_once(rig, tiny, tmp_path):
+    mmproj = tiny_models.write_projector(tmp_path / "mmproj.gguf", "qwen2vl")
+    client = Pair.start(rig, tiny("qwen2vl"), prefill={"mmproj": str(mmproj), "ctx": 256}).client
+    prefill, decode = (worker.id for worker in client.status().workers)
+    with pytest.raises(ContextLengthError, match="workers that read images hold at most 256"):
+        client.generate(messages=asking(PICTURE, "a" * 300))
+    with pytest.raises(InvalidRequestError, match=f"{decode} lacks the projector"):
+        client.generate(messages=asking(PICTURE), decode_worker=decode)
+    with pytest.raises(ContextLengthError, match=f"{prefill} holds 256"):
+        client.generate("a" * 300, decode_worker=decode, prefill_worker=prefill)
+    # A window that drops the image needs no projector.
+    answer = client.generate(messages=asking(PICTURE, "a" * 400), window=300, keep=0, max_tokens=1)
+    assert (answer.trace.decode_evaluated, answer.trace.images_encoded) == (300, 0)
 
 
 def test_a_text_model_refuses_images(rig, tiny):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.drafting import draft_files, load_drafter
@@ -27,6 +28,8 @@ from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.disk import Disk
 from kvrelay_worker.transfer.frames import Encoder
 from kvrelay_worker.transfer.links import Links
+
+_CROWDED_INTERVAL_MS = 40
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,19 @@ def assemble(
         Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
         Watchdog(config.hang_timeout, engine.step_s),
         functools.partial(thread.post, dispatch),
-        config.stream_interval_ms / 1000,
+        stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores()) / 1000,
         Speculation(engine, units.drafter, config.draft_min) if config.speculate else None,
     )
     prompter, kinship = make_prompter(engine.weights), Kinship(units, config.state_group)
     vision = _load_vision(config, engine, mmproj) if mmproj else None
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
+
+
+def stream_interval_ms(config: WorkerConfig, *, on_gpu: bool, cores: int) -> int:
+    """With no core to spare, each message stops one of llama.cpp's threads, and all the others wait for that one."""
+    if config.stream_interval_ms is not None:
+        return config.stream_interval_ms
+    return _CROWDED_INTERVAL_MS if not on_gpu and config.threads >= max(cores, 2) else 0
 
 
 def _load_vision(config: WorkerConfig, engine: Engine, path: Path) -> Vision:

@@ -12,11 +12,11 @@ from typing import Any
 
 from kvrelay import Client
 from kvrelay_cli.bench.target import BenchError, Target
-from kvrelay_cli.cores import share_cores, usable_cores
+from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.network import bind
 
-LAYOUTS = ("kvrelay", "kvrelay-one", "kvrelay-one-50ms", "kvrelay-pinned", "llama-one", "llama-one-b64", "llama-two")
+LAYOUTS = ("kvrelay", "kvrelay-one", "kvrelay-one-0ms", "kvrelay-pinned", "llama-one", "llama-one-b64", "llama-two")
 CONTEXT_TOKENS = 8192
 _START_S = 600
 
@@ -68,7 +68,7 @@ def start_layout(stack: ExitStack, layout: str, model: Path, llama_server: Path 
     cores = usable_cores()
     halves = share_cores(cores, 2)
     if layout.startswith("kvrelay-one"):
-        worker = {"threads": cores, "stream_interval_ms": 50 if layout.endswith("50ms") else 0}
+        worker = {"threads": cores, "stream_interval_ms": 0 if layout.endswith("0ms") else None}
         return Target(layout, [stack.enter_context(cluster(model, {"both": worker})).url])
     if layout.startswith("kvrelay"):
         pinned = layout == "kvrelay-pinned"

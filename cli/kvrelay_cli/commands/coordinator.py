@@ -22,6 +22,12 @@ from kvrelay_coordinator.config import CoordinatorConfig
 @options.flag(
     "--http", "Where to serve the HTTP APIs, /metrics and the live page. By default, nowhere.", type=options.ADDRESS
 )
+@options.flag(
+    "--shutdown-grace",
+    "Seconds that running requests get to finish after SIGTERM. New ones are refused at once.",
+    type=options.SECONDS,
+    default=CoordinatorConfig.shutdown_grace,
+)
 @options.routing
 @security.front
 @security.node

@@ -13,7 +13,7 @@ import click
 from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
-from kvrelay_cli.cores import share_cores, usable_cores
+from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_cli.options import security
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.logs import start_logging

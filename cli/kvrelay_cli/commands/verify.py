@@ -11,7 +11,7 @@ import numpy as np
 
 from kvrelay import Client, Completion, WorkerStatus
 from kvrelay_cli import display, options
-from kvrelay_cli.cores import usable_cores
+from kvrelay_common.cores import usable_cores
 from kvrelay_cli.options import llama, security
 from kvrelay_cli.pairs import TOP_TOKENS, Pair, compare_pairs
 from kvrelay_cli.sample import sample_messages

@@ -68,9 +68,8 @@ engine = together(
     flag("--zstd", "Compress sent state.", type=click.Choice(["auto", "on", "off"]), default=WorkerConfig.zstd),
     flag(
         "--stream-interval-ms",
-        "Send tokens together, at most this often. It saves CPU time where the engine has every core.",
+        "Send tokens together, at most this often. By default 0, or 40 where the engine runs on every core.",
         type=click.IntRange(0, 1000),
-        default=WorkerConfig.stream_interval_ms,
     ),
     flag(
         "--hang-timeout",

@@ -57,6 +57,7 @@ spec:
             - --http=0.0.0.0:8080
             - --workers=kvrelay-prefill:50061,kvrelay-decode:50061
             - --api-key-file=/etc/kvrelay/api/api.key
+            - --shutdown-grace=60
           envFrom:
             - configMapRef: {name: kvrelay-nodes}
           ports:
@@ -74,9 +75,9 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:
-            # The Service sends it no new connections meanwhile. An HTTP answer cannot move, so this is its time to end.
+            # Time for the Service to stop sending it new connections.
             preStop:
-              sleep: {seconds: 60}
+              sleep: {seconds: 10}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
           securityContext:

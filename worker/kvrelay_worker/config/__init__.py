@@ -26,5 +26,5 @@ class WorkerConfig(NodeConfig, EngineConfig, AnswerConfig):
     checkpoint_every: int = 4096
     checkpoints: int = 8
     zstd: Literal["auto", "on", "off"] = "auto"
-    stream_interval_ms: int = 0
+    stream_interval_ms: int | None = None
     hang_timeout: float = 4.0
