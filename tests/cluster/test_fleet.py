@@ -125,7 +125,13 @@ def test_tokens_may_leave_together(rig, tiny):
 
 @pytest.mark.parametrize(
     ("given", "threads", "cores", "on_gpu", "interval_ms"),
-    [(None, 8, 8, False, 40), (None, 7, 8, False, 0), (None, 8, 8, True, 0), (None, 1, 1, False, 0), (0, 8, 8, False, 0)],
+    [
+        (None, 8, 8, False, 40),
+        (None, 7, 8, False, 0),
+        (None, 8, 8, True, 0),
+        (None, 1, 1, False, 0),
+        (0, 8, 8, False, 0),
+    ],
 )
 def test_by_default_only_where_no_core_is_spare(given, threads, cores, on_gpu, interval_ms):
     config = WorkerConfig(model="m", threads=threads, stream_interval_ms=given)

@@ -12,8 +12,8 @@ from typing import Any
 
 from kvrelay import Client
 from kvrelay_cli.bench.target import BenchError, Target
-from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_cli.supervisor import Supervisor
+from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_common.network import bind
 
 LAYOUTS = ("kvrelay", "kvrelay-one", "kvrelay-one-0ms", "kvrelay-pinned", "llama-one", "llama-one-b64", "llama-two")

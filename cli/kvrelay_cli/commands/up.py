@@ -13,9 +13,9 @@ import click
 from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
-from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_cli.options import security
 from kvrelay_cli.supervisor import Supervisor
+from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_common.logs import start_logging
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.process import on_supervisor_exit

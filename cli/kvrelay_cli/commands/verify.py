@@ -11,10 +11,10 @@ import numpy as np
 
 from kvrelay import Client, Completion, WorkerStatus
 from kvrelay_cli import display, options
-from kvrelay_common.cores import usable_cores
 from kvrelay_cli.options import llama, security
 from kvrelay_cli.pairs import TOP_TOKENS, Pair, compare_pairs
 from kvrelay_cli.sample import sample_messages
+from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
 from kvrelay_worker.models.adapters import Adapter, adapted_digest, resolve_adapters
 

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from kvrelay_cli import options
-from kvrelay_common.cores import usable_cores
 from kvrelay_cli.options import security
+from kvrelay_common.cores import usable_cores
 from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.logs import start_logging
 from kvrelay_common.process import run_server
