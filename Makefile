@@ -9,7 +9,9 @@ ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
 demo: $(READY)
 	$(BIN)/kvrelay demo
 
+# Tests start hundreds of processes, and where Python writes no bytecode each would compile the source again.
 test: $(READY) tools
+	$(BIN)/python -m compileall -q sdk/python common coordinator worker chaos cli
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 check: $(READY)

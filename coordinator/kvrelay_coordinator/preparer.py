@@ -49,8 +49,8 @@ class Preparer:
 
     async def prepare(self, pin: Pin, request: wpb.PrepareRequest) -> Prepared:
         files: list[bytes] = []
-        if any(image_parts(request.prompt)):
-            request.projector = await self.wait_for(lambda: catalog.projector(pin, self._fleet.views))
+        if field := next((field for field, _ in image_parts(request.prompt)), ""):
+            request.projector = await self.wait_for(lambda: catalog.projector(pin, self._fleet.views, field))
             files = await load_images(request.prompt, self._config.image_hosts)
 
         def able(view: WorkerView) -> bool:

@@ -66,7 +66,7 @@ def test_a_resumed_stream_still_says_what_was_dropped(rig, tiny):
         read_tokens(stream, 5)
         doomed.kill()
         answer = stream.result()
-    assert (len(answer.tokens), answer.trace.dropped_tokens, other.status().requests) == (100, 500 - SIZE, 1)
+    assert (len(answer.tokens), answer.trace.dropped_tokens, other.client.status().requests) == (100, 500 - SIZE, 1)
 
 
 def test_a_failover_rebuilds_the_window(pair):

@@ -130,6 +130,12 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
     pair.views[1].claims = {placement.decode_claim}
     assert (queue.to_move(0), queue.to_move(0)) == (placement, None)
 
+    # The new worker refuses at first. For a while, that does not send the prompt back.
+    queue.free(placement)
+    pair.views[1].full_until_s = 10
+    assert pair.plan(placement.need, AUTO, 1) is Wait.FOR_ROOM
+    assert chosen(pair, placement.need, 3)[1] == "prefill-0"
+
 
 def test_a_failing_worker_is_backed_off_and_probed_back_in():
     two = fleet("decode", "decode")

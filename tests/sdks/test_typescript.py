@@ -299,7 +299,7 @@ def test_options_make_the_requests_that_python_makes(node, scripted):
         {"prompt": ["a", [3]], "logit_bias": {4: -1}, "ignore_eos": True, "n": 2, "logprobs": 0, "grammar": "g"},
         {"messages": messages, "tools": tools, "tool_choice": NAMED, "parallel_tool_calls": False, "seed": 1},
         {"messages": [USER], "tool_choice": "none", "chat_template_kwargs": '{"a": 1}', "json_schema": {}, "seed": 1},
-        {"prompt": "Hi", "decode_worker": "d", "prefill_worker": "p"},
+        {"prompt": "Hi", "decode_worker": "d", "prefill_worker": "p", "seed": 1},
         {"prompt": "Hi", "model": "m", "max_tokens": 9, "cache_salt": "s", "stop": ["a", "b"], "n": None, "seed": -1},
         {"messages": [USER], "reasoning_effort": "low", "reasoning_budget": 0, "seed": 1},
         {"messages": [USER], "continue_final_message": True, "window": 512, "keep": 4, "seed": 1},

@@ -105,12 +105,13 @@ def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
     return Pin(chosen.model, chosen.weights, context_tokens, n_vocab, kins, least.rotation_tokens, least.no_rotation)
 
 
-def projector(pinned: Pin, workers: Sequence[WorkerView]) -> str | None:
-    """The projector for a request's images. None means that no worker is ready with one now."""
+def projector(pinned: Pin, workers: Sequence[WorkerView], field: str) -> str | None:
+    """The projector for a request's images, of which `field` is the first. None: no worker is ready with one now."""
     having = [worker for worker in workers if pinned.reaches(worker) and worker.report.projector]
     if not having and not any(worker.state == "loading" or not worker.tried for worker in workers):
         raise InvalidRequestError(
-            f"{pinned.model} takes no images: none of its workers has a projector (--mmproj)", field="messages"
+            f"{field} has an image, but {pinned.model} takes no images: none of its workers has a projector (--mmproj)",
+            field=field,
         )
     # The same one every time, since an image's cached state belongs to its projector.
     ready = [(worker.role == "decode", worker.report.projector) for worker in having if worker.ready]

@@ -35,6 +35,8 @@ class Need:
     warm: dict[str, int] = field(default_factory=dict)
     # A prefill is moved to an idle worker at most once.
     moved: bool = False
+    # The address that it was moved from, and the time before which it does not go back there.
+    left: tuple[str, float] = ("", 0.0)
 
     @property
     def n_tokens(self) -> int:

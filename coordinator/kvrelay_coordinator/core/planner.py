@@ -69,6 +69,8 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     estimates = Estimates(need, peers, policy.max_gap_s, now_s)
     readers = [worker for worker in peers if need.can_read(worker)]
     readers = [worker for worker in readers if not _is_over_cap(need, worker, estimates)] or readers
+    if now_s < need.left[1]:
+        readers = [worker for worker in readers if worker.address != need.left[0]] or readers
     if not readers:
         return Wait.FOR_WORKER
     willing = [w for w in able if w.role != "prefill" or (policy.route == "auto" and not w.report.pinned)]

@@ -14,6 +14,8 @@ from kvrelay_coordinator.core.workers import Claim, WorkerView
 # A move loses the chunk that is under way, so it has to gain this much, and this share of the time left.
 _MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE = 0.7, 0.3
 _MOVES_TRIED = 4
+# The new worker may refuse at first, as it still holds the slot of the attempt that was interrupted.
+_MOVE_PATIENCE_S = 2.0
 
 
 @dataclass(eq=False)
@@ -167,9 +169,13 @@ class Queue:
             staying_s = sum(reader.prefill_cost_s(placement.done_tokens, need.prompt.n_tokens, self._policy.max_gap_s))
             other = self._directory.plan(need, self._policy, now_s) if staying_s > _MIN_MOVE_GAIN_S else None
             placement.claim()
-            if isinstance(other, Plan) and not any(claim.unread for claim in other.reader.claims):
+            if (
+                isinstance(other, Plan)
+                and other.reader is not reader
+                and not any(c.unread for c in other.reader.claims)
+            ):
                 gain_s = staying_s - other.first_token_s - other.stall_s
                 if gain_s > max(_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE * staying_s):
-                    need.moved = True
+                    need.moved, need.left = True, (reader.address, now_s + _MOVE_PATIENCE_S)
                     return placement
         return None
