@@ -1,12 +1,16 @@
 """Fixtures that every part of the suite shares."""
 
 import functools
+import signal
 
 import pytest
 
 from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import Rig
 from support import Pair
+
+# A shell starts background jobs with SIGINT ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -106,11 +106,24 @@ def test_an_answer_that_outgrows_its_worker_moves(rig, tiny):
 
 def test_a_prefill_begun_on_one_worker_finishes_on_another(rig, tiny):
     pair = Pair.start(rig, tiny(), coordinator={"route": "auto"})
-    pair.prefill.faults.hold("slow", 0.15)  # which its pace shows only after some steps
-    answer = pair.checked(fresh_prompt(15_000))
+    for worker in (pair.prefill, pair.decode):
+        worker.faults.hold("slow", 0.15)  # which its pace shows only after some steps
+
+    def evaluated(status):
+        return [worker.evaluated_tokens for worker in status.workers]
+
+    before = evaluated(pair.coordinator.wait_idle())
+    with ThreadPoolExecutor(1) as pool:
+        asked = pool.submit(pair.checked, fresh_prompt(15_000))
+        # Either may begin, by the paces that they measured as they started. That one stays slow.
+        status = pair.coordinator.wait_for(lambda status: evaluated(status) != before, "the prefill to begin")
+        began_locally = evaluated(status)[1] > before[1]
+        (pair.prefill if began_locally else pair.decode).faults.heal()
+        answer = asked.result()
     trace = answer.trace
-    assert (reasons(answer), trace.route, trace.route_reason) == (["rebalanced"], "local", "local_is_sooner")
-    assert trace.prefill_evaluated >= 256
+    assert (reasons(answer), trace.route_reason) == (["rebalanced"], "moved")
+    assert trace.prefill_worker == (pair.prefill if began_locally else pair.decode).name
+    assert all(now - then >= 256 for now, then in zip(evaluated(pair.coordinator.wait_idle()), before, strict=True))
     assert trace.prefill_evaluated + trace.decode_evaluated <= 15_000
     assert pair.coordinator.wait_idle().workers[1].resets == 0
 

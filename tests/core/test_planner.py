@@ -137,6 +137,14 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
     assert chosen(pair, placement.need, 3)[1] == "prefill-0"
 
 
+@pytest.mark.parametrize(("left", "reader"), [("decode-1", "prefill-0"), ("prefill-0", "decode-1")])
+def test_a_moved_prefill_says_so_and_blames_no_worker(left, reader):
+    wanted = need(2000)
+    wanted.left = left, 2
+    plan = fleet("prefill", "decode").plan(wanted, AUTO, 0)
+    assert (plan.reader.address, plan.reason, plan.fallback) == (reader, "moved", None)
+
+
 def test_a_failing_worker_is_backed_off_and_probed_back_in():
     two = fleet("decode", "decode")
     run_streams(two.views[1], 3)

@@ -56,6 +56,9 @@ class Need:
     def can_read(self, worker: WorkerView) -> bool:
         return self.projector in ("", worker.report.projector) and self.prompt.n_tokens <= worker.report.context_tokens
 
+    def has_left(self, worker: WorkerView, now_s: float) -> bool:
+        return worker.address == self.left[0] and now_s < self.left[1]
+
     def cached_tokens(self, worker: WorkerView, sender: WorkerView | None = None) -> int:
         """Under the worker's own keys, or those of a `sender` of another fingerprint."""
         if self.cold:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from kvrelay_common.faults import Fault, Reason
@@ -69,8 +69,7 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     estimates = Estimates(need, peers, policy.max_gap_s, now_s)
     readers = [worker for worker in peers if need.can_read(worker)]
     readers = [worker for worker in readers if not _is_over_cap(need, worker, estimates)] or readers
-    if now_s < need.left[1]:
-        readers = [worker for worker in readers if worker.address != need.left[0]] or readers
+    readers = [worker for worker in readers if not need.has_left(worker, now_s)] or readers
     if not readers:
         return Wait.FOR_WORKER
     willing = [w for w in able if w.role != "prefill" or (policy.route == "auto" and not w.report.pinned)]
@@ -79,7 +78,8 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
         return Wait.FOR_ROOM
     planner = _Planner(need, workers, readers, estimates, policy, now_s, any(w.role != "prefill" for w in able))
     if options := list(filter(None, map(planner.option, free))):
-        return min(options, key=lambda option: option[0])[1]
+        best = min(options, key=lambda option: option[0])[1]
+        return replace(best, reason="moved") if now_s < need.left[1] else best
     # No free decode worker can read the prompt or be handed it. So a worker that can read it answers too.
     capable = [w for w in able if need.can_read(w)]
     capable = [w for w in capable if not (w.role == "prefill" and w.report.pinned)] or capable  # a cap yields to a pin
@@ -221,6 +221,8 @@ class _Planner:
         ):
             return None  # as the operator asked
         partners = [worker for worker in senders if decode.takes_state_of(worker)]
+        if any(self._need.has_left(worker, self._now_s) for worker in partners):
+            return None
         if any(worker in self._sound_readers and worker.can_send_to(decode, self._now_s) for worker in partners):
             return Fault(Reason.PREFILL_BUSY, "every prefill worker is full") if remote else None
         if partners:
