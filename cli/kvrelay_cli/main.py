@@ -1,7 +1,9 @@
 """The command line's entry point: it finds the command, and turns known errors into one line."""
 
 import importlib
+import io
 import os
+import sys
 from typing import Any
 
 import click
@@ -58,4 +60,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A model may write any character, whatever the locale can show.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     cli(prog_name="kvrelay")

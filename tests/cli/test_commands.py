@@ -29,6 +29,15 @@ def run(*args, stdin=b"", **env):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
+def test_text_that_the_locale_lacks_is_escaped(pair):
+    options = {"max_tokens": 40, "temperature": 0}
+    text = pair.client.generate("Hello there", **options).text
+    assert not text.isascii()
+    args = ["generate", "Hello there", "--raw", "--max-tokens", 40, "--temperature", 0]
+    done = run(*args, "--grpc", pair.coordinator.address, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done[:2] == (0, text.encode("ascii", "backslashreplace").decode() + "\n")
+
+
 def test_generate_and_status(pair):
     address = pair.coordinator.address
     args = ["generate", "Hello there", "--raw", "--max-tokens", 6, "--temperature", 0, "--seed", 1]
