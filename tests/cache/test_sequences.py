@@ -96,5 +96,6 @@ def test_a_conversation_of_80000_tokens_with_an_edit_in_the_middle(rig, tiny):
         prompt = prompt + answer.tokens
     assert drift(pair.model, prompt[:-17], answer) < TOLERANCE
     edited = pair.checked(prompt[:41_000] + other_than(prompt[41_000]) + prompt[41_001:]).trace
-    assert (edited.cached_tokens, edited.decode_evaluated) == (39_999, 0)
+    # The newest checkpoint before the edit is the tenth at intervals of 4,096.
+    assert (edited.cached_tokens, edited.decode_evaluated) == (40_960, 0)
     assert worker_status(pair.coordinator, pair.decode).evaluated_tokens == 0
