@@ -123,6 +123,9 @@ def test_a_prefill_begun_on_one_worker_finishes_on_another(rig, tiny):
     trace = answer.trace
     assert (reasons(answer), trace.route_reason) == (["rebalanced"], "moved")
     assert trace.prefill_worker == (pair.prefill if began_locally else pair.decode).name
+    if not began_locally:
+        assert trace.route == "local"
+        assert trace.prefill_evaluated >= 256
     assert all(now - then >= 256 for now, then in zip(evaluated(pair.coordinator.wait_idle()), before, strict=True))
     assert trace.prefill_evaluated + trace.decode_evaluated <= 15_000
     assert pair.coordinator.wait_idle().workers[1].resets == 0

@@ -140,7 +140,7 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
 @pytest.mark.parametrize(("left", "reader"), [("decode-1", "prefill-0"), ("prefill-0", "decode-1")])
 def test_a_moved_prefill_says_so_and_blames_no_worker(left, reader):
     wanted = need(2000)
-    wanted.left = left, 2
+    wanted.moved_from, wanted.moving_until_s = left, 2
     plan = fleet("prefill", "decode").plan(wanted, AUTO, 0)
     assert (plan.reader.address, plan.reason, plan.fallback) == (reader, "moved", None)
 

@@ -33,10 +33,9 @@ class Need:
     avoid_prefill: set[str] = field(default_factory=set)
     # Tokens that a worker has just computed for another request, and may not have reported yet.
     warm: dict[str, int] = field(default_factory=dict)
-    # A prefill is moved to an idle worker at most once.
-    moved: bool = False
-    # The address that it was moved from, and the time before which it does not go back there.
-    left: tuple[str, float] = ("", 0.0)
+    # A prefill is moved to an idle worker at most once: from this address, where it does not return before that time.
+    moved_from: str = ""
+    moving_until_s: float = 0.0
 
     @property
     def n_tokens(self) -> int:
@@ -57,7 +56,7 @@ class Need:
         return self.projector in ("", worker.report.projector) and self.prompt.n_tokens <= worker.report.context_tokens
 
     def has_left(self, worker: WorkerView, now_s: float) -> bool:
-        return worker.address == self.left[0] and now_s < self.left[1]
+        return worker.address == self.moved_from and now_s < self.moving_until_s
 
     def cached_tokens(self, worker: WorkerView, sender: WorkerView | None = None) -> int:
         """Under the worker's own keys, or those of a `sender` of another fingerprint."""

@@ -79,7 +79,7 @@ def plan(need: Need, workers: Sequence[WorkerView], policy: Policy, now_s: float
     planner = _Planner(need, workers, readers, estimates, policy, now_s, any(w.role != "prefill" for w in able))
     if options := list(filter(None, map(planner.option, free))):
         best = min(options, key=lambda option: option[0])[1]
-        return replace(best, reason="moved") if now_s < need.left[1] else best
+        return replace(best, reason="moved") if now_s < need.moving_until_s else best
     # No free decode worker can read the prompt or be handed it. So a worker that can read it answers too.
     capable = [w for w in able if need.can_read(w)]
     capable = [w for w in capable if not (w.role == "prefill" and w.report.pinned)] or capable  # a cap yields to a pin

@@ -160,7 +160,7 @@ class Queue:
 
     def to_move(self, now_s: float) -> Placement | None:
         """A prefill that would end much sooner on a worker that has run out of prompts since it was planned."""
-        movable = (p for p in reversed(self.prefilling) if p.move and not p.need.moved and not p.need.accepted_tokens)
+        movable = (p for p in reversed(self.prefilling) if p.move and not (p.need.moved_from or p.need.accepted_tokens))
         for placement in itertools.islice(movable, _MOVES_TRIED if self._policy.route == "auto" else 0):
             need, reader = placement.need, placement.prefiller
             if placement.done_tokens == need.prompt.n_tokens:
@@ -176,6 +176,6 @@ class Queue:
             ):
                 gain_s = staying_s - other.first_token_s - other.stall_s
                 if gain_s > max(_MIN_MOVE_GAIN_S, _MIN_MOVE_SHARE * staying_s):
-                    need.moved, need.left = True, (reader.address, now_s + _MOVE_PATIENCE_S)
+                    need.moved_from, need.moving_until_s = reader.address, now_s + _MOVE_PATIENCE_S
                     return placement
         return None
