@@ -12,12 +12,12 @@ from kvrelay_cli.bench.samples import Sample
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_common.pace import Line, Pace, slack_s
 from kvrelay_common.pages import PAGE_TOKENS
-from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.directory import Directory
-from kvrelay_coordinator.core.need import Need
-from kvrelay_coordinator.core.planner import Policy
-from kvrelay_coordinator.core.prompt import PromptKeys
-from kvrelay_coordinator.core.queue import Placement, Queue, Ticket
+from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
+from kvrelay_coordinator.core.placement.need import Need
+from kvrelay_coordinator.core.placement.planner import Policy
+from kvrelay_coordinator.core.placement.queue import Placement, Queue, Ticket
 
 # The shape of prefill cost, as measured for a small model on a CPU: the depth at which a token's time has doubled,
 # in chunks of a tile or more and in smaller ones, and how much more a small chunk's token costs at the start.

@@ -10,14 +10,14 @@ from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server
 from kvrelay_common.network import Listener
 from kvrelay_common.process import Announce, cancel, first_of
-from kvrelay_coordinator import membership
+from kvrelay_coordinator.api.grpc.inference import InferenceService, gate
+from kvrelay_coordinator.api.grpc.operations import OperatorService
+from kvrelay_coordinator.api.http.listener import HttpListener
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.fleet import Fleet
-from kvrelay_coordinator.grpc_front import InferenceService, gate
-from kvrelay_coordinator.http.listener import HttpListener
+from kvrelay_coordinator.fleet import membership
+from kvrelay_coordinator.fleet.fleet import Fleet
 from kvrelay_coordinator.observe.otel import start_spans
-from kvrelay_coordinator.operations import OperatorService
-from kvrelay_coordinator.relay import Relay
+from kvrelay_coordinator.requests.relay import Relay
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from commandline import invoke, make_certs
 from kvrelay._credentials import Credentials
 from kvrelay_chaos.rig import wait_until
 from kvrelay_cli.simulation import Machine, report_of
-from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.directory import Directory
-from kvrelay_coordinator.core.need import Need
-from kvrelay_coordinator.core.planner import Policy
-from kvrelay_coordinator.core.prompt import PromptKeys
-from kvrelay_coordinator.core.workers import Claim
-from kvrelay_coordinator.fleet import Fleet
+from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
+from kvrelay_coordinator.core.cluster.workers import Claim
+from kvrelay_coordinator.core.placement.need import Need
+from kvrelay_coordinator.core.placement.planner import Policy
+from kvrelay_coordinator.fleet.fleet import Fleet
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, read_tokens, reasons
 
 # Stands in for the system's resolver in the processes that a test starts.
@@ -268,7 +268,7 @@ async def until(check):
 
 
 def test_a_worker_that_leaves_stays_while_in_use_and_then_leaves_nothing(monkeypatch):
-    monkeypatch.setattr("kvrelay_coordinator.fleet._SWEEP_S", 0.005)
+    monkeypatch.setattr("kvrelay_coordinator.fleet.fleet._SWEEP_S", 0.005)
 
     async def churn(port):
         fleet, stays = Fleet(4, Credentials()), f"127.0.0.1:{port}"

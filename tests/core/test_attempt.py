@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_coordinator.core.attempt import (
+from kvrelay_coordinator.core.lifecycle.attempt import (
     Abort,
     Attempt,
     Commit,

@@ -7,13 +7,13 @@ from kvrelay_cli.bench.samples import summarize
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_cli.simulation import Machine, Simulation, report_of
 from kvrelay_common.limits import MAX_INDEXED_PAGES
-from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.directory import Directory
-from kvrelay_coordinator.core.need import Need
-from kvrelay_coordinator.core.planner import Policy, Wait
-from kvrelay_coordinator.core.prompt import PromptKeys
-from kvrelay_coordinator.core.queue import Queue, Ticket
-from kvrelay_coordinator.core.workers import Backoff, Claim
+from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
+from kvrelay_coordinator.core.cluster.workers import Backoff, Claim
+from kvrelay_coordinator.core.placement.need import Need
+from kvrelay_coordinator.core.placement.planner import Policy, Wait
+from kvrelay_coordinator.core.placement.queue import Queue, Ticket
 
 CPU = Machine(360, 85, state_token_bytes=23_000, prompt_tokens=768)
 AUTO = Policy("auto", 0.25)

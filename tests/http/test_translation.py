@@ -6,9 +6,10 @@ import pytest
 
 from kvrelay import InvalidRequestError, _requests
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.http import messages_request, parameters
-from kvrelay_coordinator.http.fields import Fields
-from kvrelay_coordinator.http.responses_request import ResponseRequest, sealed
+from kvrelay_coordinator.api.http.anthropic import request as messages_request
+from kvrelay_coordinator.api.http.fields import Fields
+from kvrelay_coordinator.api.http.openai import parameters
+from kvrelay_coordinator.api.http.responses.request import ResponseRequest, sealed
 
 URL, PNG = "https://images.invalid/a b.png?x=%41", b"\x89PNG\r\n"
 CACHED = {"cache_control": {"type": "ephemeral"}}

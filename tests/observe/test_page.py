@@ -8,7 +8,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from playwright.sync_api import expect, sync_playwright
 
-from kvrelay_coordinator.http import page as files
+from kvrelay_coordinator.api.http import page as files
 from observe.watched import KEY, MODEL, OTHER_KEY, bearer
 from support import fresh_prompt
 from tools import ROOT, program

@@ -17,12 +17,12 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceS
 from kvrelay_cli.simulation import Machine, report_of
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import Listener
-from kvrelay_coordinator.core.catalog import Pin
-from kvrelay_coordinator.core.directory import Directory
-from kvrelay_coordinator.core.need import Need
-from kvrelay_coordinator.core.planner import Policy
-from kvrelay_coordinator.core.prompt import PromptKeys
-from kvrelay_coordinator.core.queue import Queue, Ticket
+from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
+from kvrelay_coordinator.core.placement.need import Need
+from kvrelay_coordinator.core.placement.planner import Policy
+from kvrelay_coordinator.core.placement.queue import Queue, Ticket
 
 _MACHINE = Machine(prefill_tokens_per_s=2000, step_tokens_per_s=50, slots=128, cells=1 << 26)
 # Slow enough that no reader falls behind, so every token is a message of its own: the coordinator's worst case.

@@ -13,7 +13,7 @@ from kvrelay_cli.bench.samples import medians, summarize
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_cli.simulation import Machine, Simulation
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.planner import Policy
+from kvrelay_coordinator.core.placement.planner import Policy
 
 _SEEDS = 5
 # A split has to win by more than the simulation can be trusted for.

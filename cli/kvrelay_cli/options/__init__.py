@@ -8,7 +8,7 @@ from kvrelay_cli.options import answers, llama
 from kvrelay_cli.options.base import ADDRESS, ADDRESSES, SECONDS, SIZE, Parsed, flag, items_of, together
 from kvrelay_cli.options.servers import server
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.window import MIN_RECENT_TOKENS
+from kvrelay_coordinator.core.lifecycle.window import MIN_RECENT_TOKENS
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.models import DEFAULT_MODEL
 

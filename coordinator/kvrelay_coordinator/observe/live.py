@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.core.queue import Queue
-from kvrelay_coordinator.core.workers import Claim, WorkerView
+from kvrelay_coordinator.core.cluster.workers import Claim, WorkerView
+from kvrelay_coordinator.core.placement.queue import Queue
 from kvrelay_coordinator.observe.record import Record
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from kvrelay.errors import KvrelayError
-from kvrelay_coordinator.core.tracing import Tracer
+from kvrelay_coordinator.core.lifecycle.tracing import Tracer
 
 OK = "ok"
 

@@ -1,0 +1,1 @@
+"""The gRPC front: the inference service for clients, and the operator's calls."""

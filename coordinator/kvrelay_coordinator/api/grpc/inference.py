@@ -1,0 +1,63 @@
+"""The public gRPC service."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from kvrelay._credentials import Headers
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.network import typed_errors
+from kvrelay_common.security import Gate, Security
+from kvrelay_coordinator.requests.relay import Relay
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_FOR_CLIENTS = ("/kvrelay.v1.InferenceService/", "/grpc.reflection.")
+# Loaded state goes into the cache, and so into other clients' answers.
+_LOAD_STATE = "/kvrelay.v1.InferenceService/LoadState"
+
+
+def gate(security: Security) -> Gate:
+    def admit(method: str, headers: Headers) -> None:
+        if method.startswith(_FOR_CLIENTS) and method != _LOAD_STATE:
+            security.admit_client(headers)
+        else:
+            security.admit_operator(headers)
+
+    return Gate(admit)
+
+
+class InferenceService:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+
+    @typed_errors
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        with self._relay.observer.watch("grpc", context.invocation_metadata() or ()) as record:
+            async with self._relay.generate(request, record) as generation:
+                await context.write(pb.GenerateResponse(started=generation.started))
+                async for event in generation:
+                    await context.write(event)
+
+    @typed_errors
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        return await self._relay.tokenize(request)
+
+    @typed_errors
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        return await self._relay.detokenize(request)
+
+    @typed_errors
+    async def SaveState(self, request: pb.SaveStateRequest, context: Context) -> None:
+        await self._relay.save_state(request, lambda record: context.write(pb.SaveStateResponse(record=record)))
+
+    @typed_errors
+    async def LoadState(self, requests: AsyncIterator[pb.LoadStateRequest], context: Context) -> pb.LoadStateResponse:
+        return await self._relay.load_state(request.record async for request in requests)
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=self._relay.models())
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
+        return self._relay.status()

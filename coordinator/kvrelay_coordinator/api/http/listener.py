@@ -1,0 +1,61 @@
+"""Runs uvicorn on the coordinator's event loop, and stops it within a bounded time."""
+
+import asyncio
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import uvicorn
+
+from kvrelay_common.network import bind, join_address, split_address
+from kvrelay_common.security import Security
+from kvrelay_coordinator.api.http.access import RequireKey
+from kvrelay_coordinator.api.http.exchange import Exchange
+from kvrelay_coordinator.api.http.routes import application
+from kvrelay_coordinator.requests.relay import Relay
+
+# Longer than clients and proxies keep an idle connection, or they would send on one that is just closing.
+_KEEP_ALIVE_S = 120
+_LAST_WORDS_S = 0.5
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """The coordinator has its own handlers."""
+        yield
+
+
+class HttpListener:
+    def __init__(self, address: str, relay: Relay, security: Security) -> None:
+        """Raises ListenError, or serves from now on."""
+        listening = bind(address)
+        self.address = join_address(split_address(address)[0], listening.getsockname()[1])
+        self._under_way: set[Exchange] = set()
+        app, front = application(relay, self._under_way), security.front
+        config = uvicorn.Config(
+            RequireKey(app, security) if security.keys or security.metrics_keys else app,
+            ssl_certfile=front.cert,
+            ssl_keyfile=front.key,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._server = _Server(config)
+        self._serving = asyncio.create_task(self._server.serve([listening]))
+
+    async def stop(self, grace_s: float) -> None:
+        """A request that outlasts the grace ends in an error."""
+        self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=grace_s)
+        for exchange in self._under_way:
+            exchange.cut_off()
+        await asyncio.wait([self._serving], timeout=_LAST_WORDS_S)
+        # What is left are clients that do not read.
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await self._serving

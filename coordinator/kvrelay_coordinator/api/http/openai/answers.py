@@ -1,0 +1,121 @@
+"""Writes a generation as one body or as a stream of chunks, with its usage and its traces."""
+
+import dataclasses
+import time
+from collections.abc import AsyncGenerator
+
+from kvrelay import _responses
+from kvrelay.errors import KvrelayError
+from kvrelay.types import Choice, Delta, Trace
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http import errors
+from kvrelay_coordinator.api.http.exchange import event
+from kvrelay_coordinator.api.http.fields import invalid
+from kvrelay_coordinator.api.http.openai.parameters import Call
+from kvrelay_coordinator.api.http.shapes import Json, Shape
+from kvrelay_coordinator.core.lifecycle.validation import choices_per_prompt
+from kvrelay_coordinator.requests.relay import Generation
+
+# An answer that is not streamed waits in memory, and is then encoded in one go on the event loop.
+MAX_UNSTREAMED_LOGPROBS = 1 << 18
+
+
+class Answer:
+    def __init__(self, call: Call, generation: Generation, shape: type[Shape]) -> None:
+        self._call, self._generation, self._shape = call, generation, shape
+        self._n = choices_per_prompt(call.request)
+        self._shapes = [shape() for _ in range(len(call.request.prompts) * self._n)]
+        self._traces: dict[int, Trace] = {}
+        self._n_tokens = self._reasoning_tokens = 0
+        self._started_s = time.monotonic()
+        self._head: Json = {
+            "id": shape.id_prefix + generation.started.request_id,
+            "object": shape.chunk_object if call.stream else shape.whole_object,
+            "created": int(time.time()),
+            "model": generation.started.model,
+        }
+        if call.include_usage:
+            self._head["usage"] = None
+
+    async def whole(self) -> Json:
+        choices, n_logprobs = [Choice(index) for index in range(len(self._shapes))], 0
+        async for response in self._generation:
+            delta = self._take(response.delta)
+            choices[delta.choice].add(delta)
+            n_logprobs += sum(1 + len(entry.top) for entry in delta.logprobs)
+            if n_logprobs > MAX_UNSTREAMED_LOGPROBS:
+                raise invalid("logprobs", f"gives over {MAX_UNSTREAMED_LOGPROBS} values: stream, or ask for fewer")
+        parts = [self._choice(choice.index, self._shapes[choice.index].whole(choice), choice) for choice in choices]
+        return {**self._head, "choices": parts, "usage": self._usage(), "kvrelay": self._trace()}
+
+    async def events(self) -> AsyncGenerator[str, None]:
+        # Held until there is something to say, so that a client's first chunk still marks the first token.
+        pending = self._openings()
+        async for response in self._generation:
+            if chunk := self._progress(response.progress) if response.HasField("progress") else self._chunk(response):
+                yield pending + event(chunk)
+                pending = ""
+        if self._call.include_usage:
+            yield event({**self._head, "choices": [], "usage": self._usage(), "kvrelay": self._trace()})
+        yield "data: [DONE]\n\n"
+
+    def ping(self) -> str:
+        return ": ping\n\n"
+
+    def failure(self, error: KvrelayError) -> str:
+        return event(errors.body(error))
+
+    def _openings(self) -> str:
+        """In order, because OpenAI's SDK numbers the choices as it first meets them."""
+        if (opening := self._shape.opening) is None:
+            return ""
+        return "".join(event(self._notice(index, opening)) for index in range(len(self._shapes)))
+
+    def _notice(self, index: int, content: Json) -> Json:
+        return {**self._head, "choices": [{"index": index, **content, "logprobs": None, "finish_reason": None}]}
+
+    def _progress(self, progress: pb.Progress) -> Json:
+        report = {
+            "phase": progress.phase,
+            "total": progress.total_tokens,
+            "processed": progress.done_tokens,
+            "time_ms": round((time.monotonic() - self._started_s) * 1000),
+        }
+        return self._notice(progress.choice, self._shape.nothing) | {"prompt_progress": report}
+
+    def _chunk(self, response: pb.GenerateResponse) -> Json | None:
+        delta = self._take(response.delta)
+        if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
+            return None
+        chunk = {**self._head, "choices": [self._choice(delta.choice, self._shapes[delta.choice].part(delta), delta)]}
+        if len(self._traces) == len(self._shapes) and not self._call.include_usage:
+            chunk["kvrelay"] = self._trace()
+        return chunk
+
+    def _take(self, message: pb.Delta) -> Delta:
+        delta = _responses.delta(message)
+        self._n_tokens += len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
+        if delta.trace:
+            self._traces[delta.choice] = delta.trace
+        return delta
+
+    def _choice(self, index: int, content: Json, source: Choice | Delta) -> Json:
+        logprobs = self._shapes[index].logprobs(source.logprobs) if source.logprobs else None
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": source.finish_reason}
+
+    def _usage(self) -> Json:
+        lengths, n = self._generation.started.prompt_tokens, self._n
+        # All but one of a prompt's choices find it cached by that one, which is no hit for the request.
+        cached = sum(min(self._traces[p * n + i].cached_tokens for i in range(n)) for p in range(len(lengths)))
+        return {
+            "prompt_tokens": sum(lengths),
+            "completion_tokens": self._n_tokens,
+            "total_tokens": sum(lengths) + self._n_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
+
+    def _trace(self) -> Json:
+        traces = [dataclasses.asdict(self._traces[index]) for index in range(len(self._shapes))]
+        return traces[0] | {"seed": self._generation.started.seed} | ({"choices": traces} if len(traces) > 1 else {})

@@ -1,0 +1,204 @@
+"""Writes a generation as a response of OpenAI's Responses API, whole or as its events."""
+
+import itertools
+import json
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator
+
+from kvrelay.errors import KvrelayError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http import errors
+from kvrelay_coordinator.api.http.blocks import Block, Blocks
+from kvrelay_coordinator.api.http.exchange import encode, named_event
+from kvrelay_coordinator.api.http.fields import invalid
+from kvrelay_coordinator.api.http.responses.request import CUSTOM_PARAMETER, ResponseRequest, sealed
+from kvrelay_coordinator.api.http.shapes import Json
+from kvrelay_coordinator.requests.relay import Generation
+
+# What a response repeats of its request, with the value for what that left out.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+# For each form that a block takes: the name in its events, and the field that holds its whole text.
+_EVENTS = {
+    "output_text": ("output_text", "text"),
+    "reasoning_text": ("reasoning_text", "text"),
+    "summary_text": ("reasoning_summary_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+
+
+class Envelope:
+    """A response without its output, and the numbering of its events."""
+
+    def __init__(self, request: ResponseRequest) -> None:
+        body, self._numbers = request.body, itertools.count()
+        self._echo = {name: body.raw(name) if name in body else usual for name, usual in _ECHOED.items()}
+        for name, value in self._echo.items():
+            try:
+                encode(value)
+            except ValueError:
+                raise invalid(name, "has a number that is not finite") from None
+        self.started = pb.Started(request_id=secrets.token_hex(12))
+        self._created = int(time.time())
+
+    def response(self, status: str) -> Json:
+        return self._echo | {
+            "id": f"resp_{self.started.request_id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self.started.model,
+            "status": status,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+
+    def spell(self, events: Iterable[Json]) -> str:
+        return "".join(named_event(event | {"sequence_number": next(self._numbers)}) for event in events)
+
+    def opening(self) -> str:
+        response = self.response("in_progress")
+        return self.spell({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
+
+    def ping(self) -> str:
+        """An event, because Codex does not count a comment as a sign of life."""
+        return self.spell([{"type": "keepalive"}])
+
+    def failure(self, error: KvrelayError) -> str:
+        """OpenAI's SDKs raise at the first event, and Codex reads the second."""
+        detail = errors.body(error)["error"]
+        failed = self.response("failed") | {"error": {"code": error.code, "message": error.message}}
+        return self.spell(
+            [{**detail, "type": "error", "error": detail}, {"type": "response.failed", "response": failed}]
+        )
+
+
+class Refusal(Envelope):
+    """A stream that fails at once."""
+
+    def __init__(self, request: ResponseRequest, error: KvrelayError) -> None:
+        super().__init__(request)
+        self._error = error
+
+    async def events(self) -> AsyncGenerator[str, None]:
+        yield self.opening() + self.failure(self._error)
+
+
+class ResponseAnswer(Envelope):
+    def __init__(self, request: ResponseRequest, generation: Generation) -> None:
+        super().__init__(request)
+        self._request, self.started, self._blocks = request, generation.started, Blocks(generation)
+
+    async def whole(self) -> Json:
+        await self._blocks.finish(self)
+        return self._finished()
+
+    async def events(self) -> AsyncGenerator[str, None]:
+        yield self.opening()
+        async for events in self._blocks.told_by(self):
+            yield self.spell(events)
+        response = self._finished()
+        yield self.spell([{"type": f"response.{response['status']}", "response": response}])
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, done=False)}
+        yield from self._part_event(block, "added")
+
+    def grew(self, block: Block, piece: str) -> Iterator[Json]:
+        # A custom tool's input is still inside JSON, so it comes in one piece, at the end.
+        if self._form(block) != "custom_tool_call":
+            yield self._text_event(block, "delta", {"delta": piece})
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        form, text = self._form(block), self._text(block)
+        if form == "custom_tool_call":
+            yield self._text_event(block, "delta", {"delta": text})
+        yield self._text_event(block, "done", {_EVENTS[form][1]: text})
+        yield from self._part_event(block, "done")
+        # Agents run a call as soon as it is done, whatever its status, and keep it in their history.
+        if not (block.kind == "call" and block.cut_off):
+            yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
+
+    def _form(self, block: Block) -> str:
+        if block.kind == "call":
+            return "custom_tool_call" if self._request.tools[block.name].is_custom else "function_call"
+        if block.kind == "reasoning":
+            return "summary_text" if self._request.summarizes else "reasoning_text"
+        return "output_text"
+
+    def _text(self, block: Block) -> str:
+        return _custom_input(block.text) if self._form(block) == "custom_tool_call" else block.text
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self.started.request_id}{block.index}"
+
+    def _place(self, block: Block) -> Json:
+        place = {"item_id": self._id(block), "output_index": block.index}
+        if block.kind != "call":
+            place["summary_index" if self._form(block) == "summary_text" else "content_index"] = 0
+        return place
+
+    def _text_event(self, block: Block, step: str, fields: Json) -> Json:
+        event = {"type": f"response.{_EVENTS[self._form(block)][0]}.{step}", **self._place(block), **fields}
+        return event | {"logprobs": []} if block.kind == "text" else event
+
+    def _part_event(self, block: Block, step: str) -> Iterator[Json]:
+        if block.kind != "call":
+            name = "reasoning_summary_part" if self._form(block) == "summary_text" else "content_part"
+            yield {"type": f"response.{name}.{step}", **self._place(block), "part": self._part(block)}
+
+    def _part(self, block: Block) -> Json:
+        part: Json = {"type": self._form(block), "text": block.text}
+        return part | {"annotations": [], "logprobs": []} if block.kind == "text" else part
+
+    def _item(self, block: Block, *, done: bool = True) -> Json:
+        form, parts = self._form(block), [self._part(block)] if done else []
+        status = "in_progress" if not done else "incomplete" if block.cut_off else "completed"
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": parts}
+        if block.kind == "reasoning":
+            item |= {"type": "reasoning", "summary": [], "summary" if form == "summary_text" else "content": parts}
+            return item | {"encrypted_content": sealed(block.text)} if done and self._request.seals else item
+        tool = self._request.tools[block.name]
+        item |= {"type": form, "call_id": block.call_id, "name": tool.name, _EVENTS[form][1]: self._text(block)}
+        return item | {"namespace": tool.namespace} if tool.namespace else item
+
+    def _finished(self) -> Json:
+        blocks, choice = self._blocks, self._blocks.choice
+        is_cut = choice.finish_reason == "length"
+        return self.response("incomplete" if is_cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": list(map(self._item, blocks.blocks)),
+            "usage": {
+                "input_tokens": blocks.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": blocks.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": len(choice.tokens),
+                "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
+                "total_tokens": blocks.prompt_tokens + len(choice.tokens),
+            },
+            "kvrelay": blocks.trace(),
+        }
+
+
+def _custom_input(arguments: str) -> str:
+    """Empty for a call that is not complete."""
+    try:
+        return str(json.loads(arguments)[CUSTOM_PARAMETER])
+    except (ValueError, KeyError):
+        return ""

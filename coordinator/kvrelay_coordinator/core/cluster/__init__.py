@@ -1,0 +1,1 @@
+"""What a coordinator believes of its workers, their models and their caches."""

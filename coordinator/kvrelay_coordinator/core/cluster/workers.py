@@ -1,0 +1,134 @@
+"""What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
+
+from dataclasses import InitVar, dataclass, field
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
+from kvrelay_common.pace import Line, Pace
+from kvrelay_common.pages import fingerprint_digest
+from kvrelay_coordinator.core.cluster.index import Holders, PageIndex
+
+_UNKNOWN_PACE = Pace(Line(0), Line(0), 0, 0)
+# A second that a worker's streams lose, against a second until a first token. It does not grow with their number, or
+# a busy decode worker would never spend its slack.
+_STALL_WEIGHT = 0.4
+_FREE_FAILURES = 2
+_FIRST_BACKOFF_S = 0.5
+_MAX_BACKOFF_S = 15.0
+
+
+@dataclass
+class Backoff:
+    """After a few failures in a row, keeps requests away for a doubling time. The next request is the probe."""
+
+    failures: int = 0
+    until_s: float = 0.0
+
+    def failed(self, now_s: float) -> None:
+        if now_s < self.until_s:
+            return  # requests that were already under way
+        self.failures += 1
+        if self.failures > _FREE_FAILURES:
+            doublings = min(self.failures - _FREE_FAILURES - 1, 16)
+            self.until_s = now_s + min(_FIRST_BACKOFF_S * 2**doublings, _MAX_BACKOFF_S)
+
+    def succeeded(self) -> None:
+        self.failures, self.until_s = 0, 0.0
+
+
+@dataclass(eq=False)
+class Claim:
+    """One slot that this coordinator holds, or is asking for."""
+
+    cells: int
+    # It runs a stream, now or after its prefill.
+    decodes: bool
+    # The part of a prompt that the worker still has to evaluate for it.
+    unread: range = range(0)
+
+
+@dataclass(eq=False)
+class WorkerView:
+    address: str
+    holders: InitVar[Holders]
+    state: str = "unreachable"
+    # The last report with a model in it. It outlives the worker, so that requests know what to wait for.
+    report: wpb.WatchResponse = field(default_factory=wpb.WatchResponse)
+    # It has answered, or failed to.
+    tried: bool = False
+    id: str = ""
+    role: str = ""
+    model: str = ""
+    weights: str = ""
+    fingerprint: bytes = b""
+    # Where other workers reach it.
+    peer_address: str = ""
+    pace: Pace = _UNKNOWN_PACE
+
+    claims: set[Claim] = field(default_factory=set)
+    index: PageIndex = field(init=False)
+    backoff: Backoff = field(default_factory=Backoff)
+    # By the address of the receiving worker.
+    link_backoffs: dict[str, Backoff] = field(default_factory=dict)
+    full_until_s: float = 0.0
+
+    def __post_init__(self, holders: Holders) -> None:
+        self.index = PageIndex(self.address, holders)
+
+    def update(self, report: wpb.WatchResponse) -> None:
+        status, self.tried = report.status, True
+        self.state, self.id, self.role = status.state, status.id, status.role
+        self.peer_address = status.address or self.address
+        if status.model or status.source != self.report.status.source:
+            if status.fingerprint != self.report.status.fingerprint:
+                self.fingerprint = fingerprint_digest(status.fingerprint)
+            self.report, self.model, self.weights = report, status.model, status.fingerprint.get("weights", "")
+            self.pace = Pace.from_proto(report.pace)
+        self.index.update(report)
+
+    def lost(self) -> None:
+        self.state, self.tried = "unreachable", True
+        self.index.clear()
+
+    @property
+    def ready(self) -> bool:
+        return self.state == "ready"
+
+    @property
+    def slots_taken(self) -> int:
+        return len(self.claims) + self.report.foreign_slots
+
+    @property
+    def streams(self) -> int:
+        return sum(claim.decodes for claim in self.claims) + self.report.foreign_slots
+
+    def prefill_cost_s(self, start: int, end: int, gap_s: float) -> tuple[float, float]:
+        """The time that one more prefill adds to first tokens, and what it costs the streams here.
+
+        The shortest prompt goes first, so it waits for some and delays the others.
+        """
+        pace, streams = self.pace, self.streams
+        own_s = pace.prefill_s(start, end)
+        others_s = sum(min(pace.prefill_s(c.unread.start, c.unread.stop), own_s) for c in self.claims if c.unread)
+        slowdown = pace.slowdown(streams, gap_s, start, end)
+        return (own_s + others_s) * slowdown, _STALL_WEIGHT * own_s * slowdown if streams else 0.0
+
+    def link_bytes_per_s(self, peer: "WorkerView") -> float:
+        """Whichever end dialled has measured it."""
+        ours, theirs = self.report.link_bytes_per_s, peer.report.link_bytes_per_s
+        return ours.get(peer.peer_address) or theirs.get(self.peer_address) or ASSUMED_LINK_BYTES_PER_S
+
+    def has_room(self, cells: int, now_s: float) -> bool:
+        status = self.report.status
+        taken = self.report.foreign_cells + sum(claim.cells for claim in self.claims)
+        return now_s >= self.full_until_s and self.slots_taken < status.slots and taken + cells <= status.cells
+
+    def link_to(self, receiver: "WorkerView") -> Backoff:
+        return self.link_backoffs.setdefault(receiver.address, Backoff())
+
+    def takes_state_of(self, sender: "WorkerView") -> bool:
+        return sender.fingerprint == self.fingerprint or sender.report.kin in self.report.accepts_kin
+
+    def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
+        link = self.link_backoffs.get(receiver.address)
+        return self.ready and receiver.takes_state_of(self) and (link is None or now_s >= link.until_s)

@@ -1,0 +1,1 @@
+"""What the events of an attempt mean, and what follows a failure."""

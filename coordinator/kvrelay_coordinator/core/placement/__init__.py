@@ -1,0 +1,1 @@
+"""Which workers serve a request, and which request goes next."""

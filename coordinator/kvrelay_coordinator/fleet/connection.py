@@ -1,0 +1,71 @@
+"""A coordinator's line to one worker."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import grpc
+
+from kvrelay._credentials import Credentials
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
+from kvrelay_common.network import describe_failure, open_channel, with_host
+from kvrelay_common.process import cancel, first_of
+from kvrelay_coordinator.core.cluster.workers import WorkerView
+
+T = TypeVar("T")
+
+
+class WorkerLostError(Exception):
+    """The worker went away during a call."""
+
+
+class Connection:
+    def __init__(self, view: WorkerView, credentials: Credentials, host: str) -> None:
+        """`host` is the DNS name that led to the worker's address, if one did."""
+        self.view = view
+        self.target = with_host(view.address, host) if credentials.tls else view.address
+        # What other workers call unless it advertises an address. They verify the same name as we do.
+        self.peer_address = self.target
+        self.channel = open_channel(self.target, credentials)
+        # The worker's process, while it answers, and else why it does not.
+        self.instance = self.failure = ""
+        self.stub = WorkerServiceStub(self.channel)
+        self._on_loss: set[Callable[[str], None]] = set()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.view.claims or self._on_loss)
+
+    @contextmanager
+    def watching(self, on_loss: Callable[[str], None]) -> Iterator[None]:
+        """A frozen worker breaks no stream, so whoever waits on one has to be told."""
+        self._on_loss.add(on_loss)
+        try:
+            if self.view.state not in ("ready", "draining"):
+                on_loss(f"the worker is {self.view.state}")
+            yield
+        finally:
+            self._on_loss.discard(on_loss)
+
+    def report_loss(self, detail: str) -> None:
+        for on_loss in list(self._on_loss):
+            on_loss(detail)
+
+    async def ask(self, call: grpc.aio.UnaryUnaryCall[Any, T]) -> T:
+        """Waits for as long as the worker is alive."""
+        answer = asyncio.ensure_future(call)
+        lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        try:
+            with self.watching(lambda detail: None if lost.done() else lost.set_result(detail)):
+                await first_of(answer, lost)
+            if not answer.done():
+                raise WorkerLostError(lost.result())
+            return answer.result()
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                raise WorkerLostError(describe_failure(error)) from None
+            raise
+        finally:
+            call.cancel()
+            await cancel(answer)

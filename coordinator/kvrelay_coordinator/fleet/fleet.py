@@ -1,0 +1,220 @@
+"""Keeps a connection to every worker, and notices when one joins, dies, freezes, comes back or leaves.
+
+`views` and `connections` change in place. A worker stays in both for as long as a request has a claim or a call on it.
+"""
+
+import asyncio
+import logging
+import random
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import grpc
+
+from kvrelay._credentials import Credentials
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.network import INSTANCE_HEADER, ip_of, without_host
+from kvrelay_common.network import describe_failure as describe
+from kvrelay_common.process import cancel
+from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.fleet.connection import Connection, WorkerLostError
+from kvrelay_coordinator.fleet.links import LinkChecks
+
+__all__ = ["Connection", "Fleet", "WorkerLostError", "describe"]
+
+log = logging.getLogger(__name__)
+
+_RECONNECT_S = 0.2
+_SWEEP_S = 0.25
+# A cluster with one model answers to any name, so a model must not be forgotten while its only worker is replaced.
+_LAST_OF_MODEL_S = 60.0
+
+
+class Fleet:
+    def __init__(self, silence_s: float, credentials: Credentials) -> None:
+        self.coordinator_id = secrets.token_hex(8)
+        self.silence_s, self._credentials = silence_s, credentials
+        self.directory = Directory([])
+        self.views = self.directory.views
+        self.connections: dict[str, Connection] = {}
+        self.links = LinkChecks(self.connections)
+        self.on_change: list[Callable[[], None]] = []
+        self._next_change = asyncio.Event()
+        self._listings: dict[str, set[str]] = {}
+        self._followers: dict[Connection, asyncio.Task[None]] = {}
+        # Workers that no source lists any more, with the time since when they have been unused.
+        self._leaving: dict[Connection, float] = {}
+        # Those that stay while they answer, although their source has dropped them.
+        self._kept: set[Connection] = set()
+        self._by_instance: dict[str, Connection] = {}
+        self._tasks = [asyncio.create_task(self._sweep()), asyncio.create_task(self.links.run())]
+
+    async def close(self) -> None:
+        await cancel(*self._tasks, *self._followers.values())
+        for connection in self._followers:
+            await connection.channel.close()
+
+    async def changed(self) -> None:
+        await self._next_change.wait()
+
+    def answers(self, address: str) -> bool:
+        return address in self.connections and self.connections[address].view.state != "unreachable"
+
+    def listed_by(self, source: str) -> set[str]:
+        return self._listings.get(source, set())
+
+    def set_members(self, source: str, addresses: Iterable[str], host: str = "", keep_answering: bool = False) -> None:
+        """Replaces what one source lists. A worker that none lists gets no new work, and goes when it has none.
+
+        `host` is given where the source is a DNS name and port.
+        """
+        addresses = list(dict.fromkeys(addresses))
+        earlier, self._listings[source] = self._listings.get(source), set(addresses)
+        if earlier == self._listings[source]:
+            return
+        for address in addresses:
+            if address not in self.connections:
+                view = self.directory.add(address)
+                connection = self.connections[address] = Connection(view, self._credentials, host)
+                self._followers[connection] = asyncio.create_task(self._follow(connection))
+            if host:
+                # Our own host's name often leads to loopback here, and to the right place on other hosts.
+                own = len(addresses) == 1 and (ip := ip_of(address)) is not None and ip.is_loopback
+                self.connections[address].peer_address = source if own else self.connections[address].target
+        listed = set().union(*self._listings.values())
+        for address, connection in self.connections.items():
+            if address in listed:
+                self._leaving.pop(connection, None)
+                self._kept.discard(connection)
+            elif connection not in self._leaving and connection not in self._kept:
+                if keep_answering and self.answers(address):
+                    self._kept.add(connection)
+                else:
+                    self._dismiss(connection)
+        self._notify()
+
+    def _dismiss(self, connection: Connection) -> None:
+        self._kept.discard(connection)
+        self._leaving[connection] = time.monotonic()
+        if connection.view.ready:
+            connection.view.state = "draining"
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_S)
+            now_s, gone = time.monotonic(), list[Connection]()
+            for connection, since_s in list(self._leaving.items()):
+                if connection.in_use:
+                    self._leaving[connection] = now_s
+                elif now_s - since_s > (_LAST_OF_MODEL_S if self._is_last_of_its_model(connection) else _SWEEP_S):
+                    self._remove(connection)
+                    gone.append(connection)
+            if gone:
+                self._notify()
+                await asyncio.sleep(_SWEEP_S)  # for whoever has just taken a connection, and not yet made its call
+                for connection in gone:
+                    await connection.channel.close()
+                    del self._followers[connection]
+
+    def _is_last_of_its_model(self, connection: Connection) -> bool:
+        others = {view.model for view in self.views if view.model and view is not connection.view}
+        return bool(others and connection.view.model) and connection.view.model not in others
+
+    def _remove(self, connection: Connection) -> None:
+        view = connection.view
+        log.info("worker %s has left the cluster", view.id or view.address)
+        self._followers[connection].cancel()
+        self._forget_instance(connection)
+        del self._leaving[connection], self.connections[view.address]
+        self.directory.hide(view)
+
+    def _forget_instance(self, connection: Connection) -> None:
+        if self._by_instance.get(connection.instance) is connection:
+            del self._by_instance[connection.instance]
+        connection.instance = ""
+
+    def _notify(self) -> None:
+        self._next_change.set()
+        self._next_change = asyncio.Event()
+        for callback in self.on_change:
+            callback()
+
+    async def _follow(self, connection: Connection) -> None:
+        view = connection.view
+        while True:
+            if (detail := await self._watch(connection)) is None:
+                continue
+            # gRPC words one failure in many ways, so only a new kind is logged.
+            refused, first = _is_about_credentials(detail), not connection.failure and not view.id
+            if first or view.state != "unreachable" or refused != _is_about_credentials(connection.failure):
+                level = logging.INFO if (first or view.state == "draining") and not refused else logging.WARNING
+                log.log(level, "worker %s is unreachable: %s", view.id or view.address, detail)
+            view.lost()
+            self._forget_instance(connection)
+            if connection in self._kept:
+                self._dismiss(connection)
+            connection.failure = detail
+            connection.report_loss(detail)
+            self._notify()
+            await asyncio.sleep(_RECONNECT_S * random.uniform(0.5, 1.5))
+
+    async def _watch(self, connection: Connection) -> str | None:
+        """Returns why the reports stopped, or None after standing by."""
+        call = connection.stub.Watch(wpb.WatchRequest(coordinator_id=self.coordinator_id))
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.silence_s) as silence:
+                    instance = str((await call.initial_metadata()).get(INSTANCE_HEADER) or "")
+                    if self._yields(connection, instance):
+                        call.cancel()
+                        silence.reschedule(None)
+                        await self._stand_by(connection, instance)
+                        return None
+                    if instance:
+                        connection.instance, self._by_instance[instance] = instance, connection
+                    async for report in call:
+                        silence.reschedule(asyncio.get_running_loop().time() + self.silence_s)
+                        if connection not in self._leaving and self._yields(connection, instance):
+                            return "it is now followed at another address"
+                        self._take(connection, report)
+                    return "it ended its reports"
+            return f"it was silent for {self.silence_s:g} s"
+        except grpc.aio.AioRpcError as error:
+            return describe(error)
+        finally:
+            call.cancel()
+
+    def _yields(self, connection: Connection, instance: str) -> bool:
+        """Whether another connection has the same worker, and keeps it."""
+        twin = self._by_instance.get(instance, connection)
+        return twin is not connection and (twin not in self._leaving or connection in self._leaving)
+
+    async def _stand_by(self, connection: Connection, instance: str) -> None:
+        """A second address of one worker is kept out of sight, or its slots would count twice."""
+        log.info("%s is the same worker as %s", connection.view.address, self._by_instance[instance].view.address)
+        self.directory.hide(connection.view)
+        self._notify()
+        while self._yields(connection, instance):
+            await self.changed()
+        self.directory.show(connection.view)
+
+    def _take(self, connection: Connection, report: wpb.WatchResponse) -> None:
+        view, status = connection.view, report.status
+        if not status.address or status.address == view.address == without_host(connection.peer_address):
+            status.address = connection.peer_address
+        if connection in self._leaving and status.state == "ready":
+            status.state = "draining"
+        if status.state != view.state:
+            log.info("worker %s at %s is %s", status.id, view.address, status.state)
+        view.update(report)
+        if view.state == "stuck":
+            connection.report_loss("its engine hangs")
+        self._notify()
+
+
+def _is_about_credentials(detail: str) -> bool:
+    # gRPC says "tcp handshaker" of a connection that merely timed out.
+    detail = detail.lower().replace("tcp handshaker", "")
+    return any(word in detail for word in ("unauthenticated", "handshake", "ssl", "peer name"))

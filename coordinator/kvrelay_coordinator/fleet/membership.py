@@ -1,0 +1,60 @@
+"""Tells the fleet who its workers are: fixed addresses, the addresses behind DNS names, and those in etcd."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from typing import NoReturn
+
+from kvrelay_common.etcd_config import EtcdConfig
+from kvrelay_common.network import ip_of, join_address, split_address
+from kvrelay_coordinator.fleet.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+_RESOLVE_S = 1.0
+
+
+def _resolve(name: str) -> list[str]:
+    host, port = split_address(name)
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return sorted({join_address(str(target[0]), port) for *_, target in found})
+
+
+def _one_family(addresses: list[str], fleet: Fleet) -> list[str]:
+    """A host with both kinds of address is one worker. Both are tried until one kind answers."""
+    ipv6 = [address for address in addresses if address.startswith("[")]
+    ipv4 = [address for address in addresses if address not in ipv6]
+    return next((family for family in (ipv4, ipv6) if any(map(fleet.answers, family))), addresses)
+
+
+async def _follow_name(fleet: Fleet, name: str) -> NoReturn:
+    addresses, failing = list[str](), False
+    while True:
+        try:
+            addresses, failing = _one_family(await asyncio.to_thread(_resolve, name), fleet), False
+        except (OSError, UnicodeError) as error:
+            if not failing:
+                log.warning("cannot resolve %s: %s", name, error)
+            failing = True
+            # A resolver that is down says nothing about the workers, and one that has lost the name may be wrong.
+            if getattr(error, "errno", None) != socket.EAI_AGAIN:
+                addresses = list(filter(fleet.answers, addresses))
+        # With no address, the name itself stands in `status` as an unreachable worker.
+        fleet.set_members(name, addresses or [name], host=split_address(name)[0])
+        await asyncio.sleep(_RESOLVE_S)
+
+
+async def _follow_etcd(fleet: Fleet, config: EtcdConfig) -> NoReturn:
+    from kvrelay_common.etcd import Registry
+
+    # A worker whose lease has run out may have lost only etcd, so it stays for as long as it answers.
+    await Registry(config).follow(lambda addresses: fleet.set_members("--etcd", addresses, keep_answering=True))
+
+
+def follow(fleet: Fleet, workers: Sequence[str], etcd: EtcdConfig | None) -> list[asyncio.Task[NoReturn]]:
+    """The fixed addresses are in the fleet when this returns. The caller cancels the tasks."""
+    names = [address for address in workers if ip_of(address) is None]
+    fleet.set_members("--workers", [address for address in workers if address not in names])
+    work = [*(_follow_name(fleet, name) for name in names), *([_follow_etcd(fleet, etcd)] if etcd else [])]
+    return list(map(asyncio.create_task, work))

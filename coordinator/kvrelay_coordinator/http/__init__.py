@@ -1,1 +1,0 @@
-"""The OpenAI-compatible HTTP front. It only translates to and from Relay."""

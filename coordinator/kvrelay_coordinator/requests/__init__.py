@@ -1,0 +1,1 @@
+"""A request's life, with its I/O: admitted, prepared, placed, and driven to its end."""

@@ -1,0 +1,31 @@
+"""The cluster as GetStatus shows it."""
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.core.cluster import catalog
+from kvrelay_coordinator.core.placement.queue import Queue
+from kvrelay_coordinator.fleet.fleet import Fleet
+from kvrelay_coordinator.requests.choice import Counters
+
+
+def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, admitting: int) -> pb.GetStatusResponse:
+    response = pb.GetStatusResponse(
+        mismatches=catalog.mismatches(fleet.views),
+        queued=len(queue.waiting) + admitting,
+        running=len(queue.running),
+        requests=counters.requests,
+        handoffs=counters.handoffs,
+        fallbacks=counters.fallbacks,
+        links=fleet.links.describe(),
+    )
+    for view in fleet.views:
+        worker = response.workers.add()
+        worker.CopyFrom(view.report.status)
+        worker.id, worker.address, worker.role = view.id or view.address, view.address, view.role
+        worker.state, worker.healthy = view.state, view.ready
+        if view.state in ("unreachable", "loading"):
+            worker.slots_busy = worker.cells_used = worker.open_calls = 0
+        if view.state == "unreachable" and (detail := fleet.connections[view.address].failure):
+            response.links.add(
+                sender="coordinator", receiver=worker.id, address=view.address, state="unreachable", detail=detail
+            )
+    return response
