@@ -16,10 +16,10 @@ from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.logs import start_logging
 from kvrelay_common.process import run_server
 from kvrelay_common.security import Security
-from kvrelay_worker.assembly import Parts
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.server import serve
+from kvrelay_worker.startup.assembly import Parts
 
 
 def main(folder: str, config_json: str) -> None:

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvrelay
-from kvrelay_worker.assembly import stream_interval_ms
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.startup.assembly import stream_interval_ms
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, read_tokens, reasons
 
 ENDLESS = {"temperature": 0, "ignore_eos": True}

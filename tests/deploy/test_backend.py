@@ -8,12 +8,13 @@ import pytest
 from kvrelay_chaos.rig import wait_until
 from kvrelay_cli.commands import worker
 from kvrelay_cli.options import given
-from kvrelay_worker import host_memory, models
+from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.loading import load_engine
+from kvrelay_worker.startup import host_memory
+from kvrelay_worker.startup.loading import load_engine
 from tools import ROOT
 
 WARNING = "WARNING both: a GPU was asked for, but {}: running on the CPU"

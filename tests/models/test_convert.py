@@ -8,7 +8,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from kvrelay_worker.models import checkpoint, convert, resolve, safetensors, weights_digest
+from kvrelay_worker.models import resolve, weights_digest
+from kvrelay_worker.models.convert import checkpoint, safetensors
+from kvrelay_worker.models.convert import writer as convert
 from models import checkpoints
 
 

@@ -5,15 +5,15 @@ import pytest
 
 from kvrelay_common.cuts import Cuts
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.drafting import draft_files, load_drafter
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.scheduler.governor import Governor, Record
-from kvrelay_worker.scheduler.lookup import Lookup
-from kvrelay_worker.scheduler.units import Units
+from kvrelay_worker.scheduler.speculation.governor import Governor, Record
+from kvrelay_worker.scheduler.speculation.lookup import Lookup
+from kvrelay_worker.startup.drafting import draft_files, load_drafter
 from support import TOLERANCE, fresh_prompt, other_than
 
 KINDS = {

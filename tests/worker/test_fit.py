@@ -5,9 +5,9 @@ import itertools
 import psutil
 import pytest
 
-from kvrelay_worker import host_memory
+from kvrelay_worker.engine.fit import HOST, Choice, Freedom, Problem, Usage, changes, choose
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.fit import HOST, Choice, Freedom, Problem, Usage, changes, choose
+from kvrelay_worker.startup import host_memory
 
 MIB = 1 << 20
 LAYERS = 41  # with the output

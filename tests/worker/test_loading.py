@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from kvrelay_chaos import tiny_models
-from kvrelay_worker import host_memory, models
+from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.breakdown import breakdown
 from kvrelay_worker.engine.context import Run
@@ -25,7 +25,8 @@ from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.shape import open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.loading import load_engine
+from kvrelay_worker.startup import host_memory
+from kvrelay_worker.startup.loading import load_engine
 from support import TOLERANCE
 
 MIB = 1 << 20

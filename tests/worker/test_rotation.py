@@ -8,9 +8,9 @@ from kvrelay_common.pages import Chain
 from kvrelay_worker.engine.context import Patch, Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.scheduler.jobs import Answer, Job, Window
 from kvrelay_worker.scheduler.rotation import rotate
-from kvrelay_worker.scheduler.units import Units
 from support import weights_of
 
 

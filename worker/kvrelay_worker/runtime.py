@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.images.vision import Vision
-from kvrelay_worker.kinship import Kinship
 from kvrelay_worker.prompts import Prompter
 from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.state.cache import Cache
+from kvrelay_worker.state.kinship import Kinship
 from kvrelay_worker.state.matching import Reuse
 from kvrelay_worker.transfer.links import Links
 

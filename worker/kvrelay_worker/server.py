@@ -15,12 +15,12 @@ from kvrelay_common.limits import HEARTBEAT_S, MAX_MESSAGE_BYTES
 from kvrelay_common.network import Listener, is_wildcard, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
-from kvrelay_worker.assembly import Parts, assemble
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.operations import LinkService, OperatorService
+from kvrelay_worker.rpc.operations import LinkService, OperatorService
+from kvrelay_worker.rpc.service import WorkerService
 from kvrelay_worker.scheduler.thread import EngineThread
-from kvrelay_worker.service import WorkerService
+from kvrelay_worker.startup.assembly import Parts, assemble
 from kvrelay_worker.transfer.links import Links
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     add_LinkServiceServicer_to_server(LinkService(service, security.node), listener.server)  # type: ignore[arg-type]
     addresses, http = {"listen": listener.address}, AsyncExitStack()
     if config.metrics:
-        from kvrelay_worker.metrics_listener import listening
+        from kvrelay_worker.rpc.metrics_listener import listening
 
         addresses["metrics"] = await http.enter_async_context(listening(config.metrics, service, security))
         log.info("serving /metrics, /health and /ready on %s", addresses["metrics"])
@@ -73,7 +73,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
 
     tasks: list[asyncio.Task[Any]] = [asyncio.create_task(start_and_watch()), asyncio.create_task(stop.wait())]
     if config.etcd:
-        from kvrelay_worker.registration import register
+        from kvrelay_worker.startup.registration import register
 
         tasks.append(asyncio.create_task(register(config.etcd, service.instance, config.advertise or listener.address)))
     try:

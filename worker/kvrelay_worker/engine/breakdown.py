@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvrelay_worker.engine import library
-from kvrelay_worker.fit import HOST, Needs, Usage
+from kvrelay_worker.engine.fit import HOST, Needs, Usage
 
 _WORD = ctypes.c_size_t
 # In words: where a map has its root and its size, and where a node has its two children.

@@ -9,11 +9,11 @@ from pathlib import Path
 import llama_cpp
 
 from kvrelay_worker.engine.breakdown import breakdown
+from kvrelay_worker.engine.fit import HOST, Needs, Usage
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Placement, Weights
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.fit import HOST, Needs, Usage
 from kvrelay_worker.models.files import part_names
 
 # Even a dry context keeps a record of each cell, so a larger one is extrapolated.

@@ -6,7 +6,8 @@ from pathlib import Path
 from blake3 import blake3
 
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.models import checkpoint, digest, files, quants
+from kvrelay_worker.models import digest, files, quants
+from kvrelay_worker.models.convert import checkpoint
 from kvrelay_worker.models.files import ModelFiles
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.models import cache, checkpoint, files, hub, quants
+from kvrelay_worker.models import cache, files, hub, quants
+from kvrelay_worker.models.convert import checkpoint
 from kvrelay_worker.models.files import ModelFiles
 
 

@@ -11,7 +11,7 @@ from kvrelay_common.faults import Fault
 from kvrelay_common.pages import START, Chain, Position
 from kvrelay_worker.engine.context import Logits, Patch
 from kvrelay_worker.engine.sampler import Sampler
-from kvrelay_worker.scheduler.units import Units
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Section
 

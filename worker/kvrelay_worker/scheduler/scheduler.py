@@ -13,6 +13,7 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import START, Position
 from kvrelay_worker.engine.context import Logits, Patch, Run
 from kvrelay_worker.engine.sampler import top_logprobs
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler import restore, rotation
 from kvrelay_worker.scheduler.archive import Archive
@@ -20,9 +21,8 @@ from kvrelay_worker.scheduler.batching import Batch, Batcher
 from kvrelay_worker.scheduler.jobs import Advanced, Ending, Event, Job, Load, Sampled, State
 from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
-from kvrelay_worker.scheduler.speculation import Speculation
+from kvrelay_worker.scheduler.speculation.speculation import Speculation
 from kvrelay_worker.scheduler.totals import Totals
-from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache, Staging
 from kvrelay_worker.state.sections import Section

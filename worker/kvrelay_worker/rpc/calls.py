@@ -10,18 +10,18 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_start
 from kvrelay_common.process import cancel
-from kvrelay_worker.account import Account
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.images.vision import image_ends
-from kvrelay_worker.metrics import Metrics
-from kvrelay_worker.prefill import start_prefill
+from kvrelay_worker.observe.account import Account
+from kvrelay_worker.observe.metrics import Metrics
+from kvrelay_worker.restore.receiver import Inbox
+from kvrelay_worker.restore.resume import start_prefill
+from kvrelay_worker.rpc.sampling import open_sampler
 from kvrelay_worker.runtime import Runtime
-from kvrelay_worker.sampling import open_sampler
 from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Job, Recomputed, Sampled, Window
 from kvrelay_worker.state.sections import CHECKPOINT, PAGE, Section
 from kvrelay_worker.transfer.frames import Encoder
-from kvrelay_worker.transfer.receiver import Inbox
 from kvrelay_worker.transfer.sender import WINDOW_SECTIONS, Outgoing, Sender
 
 _MAX_TOKENS_PER_MESSAGE = 256

@@ -6,7 +6,7 @@ A near match would tokenize some texts wrongly with no error, so only an exact o
 import json
 from typing import Any
 
-from kvrelay_worker.models.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.checkpoint import Checkpoint
 
 # Each step is the regular expression that it isolates, as published in the models' tokenizer.json.
 _DIGIT = r"\p{N}"

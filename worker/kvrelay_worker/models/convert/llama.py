@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_worker.models.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.checkpoint import Checkpoint
 
 # llama.cpp runs a Llama's YaRN with these values, whatever the file says.
 _YARN_FIXED = {

@@ -8,8 +8,8 @@ import gguf
 from gguf import TokenType
 from google.protobuf.message import DecodeError
 
-from kvrelay_worker.models import pretokenizers, sentencepiece
-from kvrelay_worker.models.checkpoint import Checkpoint
+from kvrelay_worker.models.convert import pretokenizers, sentencepiece
+from kvrelay_worker.models.convert.checkpoint import Checkpoint
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Some models leave such markers unflagged. As control tokens, a user's text cannot spell them.

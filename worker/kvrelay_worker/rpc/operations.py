@@ -11,7 +11,7 @@ from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1.operator_pb2_grpc import LinkServiceStub
 from kvrelay_common.network import PROBE_S, describe_failure, open_channel, typed_errors
-from kvrelay_worker.service import Context, WorkerService
+from kvrelay_worker.rpc.service import Context, WorkerService
 
 
 class OperatorService:

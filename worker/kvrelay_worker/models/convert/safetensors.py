@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_worker.models.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.checkpoint import Checkpoint
 
 # numpy has no bfloat16. It is the upper half of a float32, so it is read as an integer and shifted.
 STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}

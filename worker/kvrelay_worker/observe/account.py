@@ -6,7 +6,7 @@ import time
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault
 from kvrelay_common.logs import fields
-from kvrelay_worker.metrics import Metrics
+from kvrelay_worker.observe.metrics import Metrics
 from kvrelay_worker.scheduler.jobs import Event, Job, Recomputed, Sampled
 
 log = logging.getLogger(__name__)

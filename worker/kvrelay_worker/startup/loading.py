@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kvrelay_worker import fitting, models
+from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.config.engine import ALL_LAYERS
 from kvrelay_worker.engine.engine import Engine
@@ -16,6 +16,7 @@ from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.weights import Placement, Weights
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.models.adapters import resolve_adapters
+from kvrelay_worker.startup import fitting
 
 log = logging.getLogger(__name__)
 

@@ -15,16 +15,16 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.logs import fields
 from kvrelay_common.network import INSTANCE_HEADER, typed_errors
-from kvrelay_worker.calls import DecodeCall, PrefillCall, add_token
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.metrics import Metrics
-from kvrelay_worker.preparing import prepare
-from kvrelay_worker.report import add_page_changes, describe
+from kvrelay_worker.observe.metrics import Metrics
+from kvrelay_worker.restore.pull import offer
+from kvrelay_worker.restore.receiver import Inbox
+from kvrelay_worker.rpc.calls import DecodeCall, PrefillCall, add_token
+from kvrelay_worker.rpc.preparing import prepare
+from kvrelay_worker.rpc.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Event, Job, Sampled
 from kvrelay_worker.transfer.frames import Encoder
-from kvrelay_worker.transfer.pull import offer
-from kvrelay_worker.transfer.receiver import Inbox
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from blake3 import blake3
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import fingerprint_digest
-from kvrelay_worker.scheduler.units import Units
+from kvrelay_worker.engine.units import Units
 
 
 class Kinship:

@@ -12,9 +12,9 @@ from kvrelay_worker.engine.context import Blob, Run
 from kvrelay_worker.engine.drafter import Drafter
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.families import has_own_memory
-from kvrelay_worker.scheduler.governor import Governor, Record
 from kvrelay_worker.scheduler.jobs import Job
-from kvrelay_worker.scheduler.lookup import Lookup
+from kvrelay_worker.scheduler.speculation.governor import Governor, Record
+from kvrelay_worker.scheduler.speculation.lookup import Lookup
 
 
 @dataclass

@@ -11,7 +11,7 @@ from kvrelay.errors import AuthenticationError
 from kvrelay_common.metrics import CONTENT_TYPE, exposition
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.security import Security
-from kvrelay_worker.service import WorkerService
+from kvrelay_worker.rpc.service import WorkerService
 
 log = logging.getLogger(__name__)
 # The complaint about a malformed request quotes its headers, secrets included.

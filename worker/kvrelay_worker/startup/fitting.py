@@ -6,12 +6,13 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvrelay_worker import fit, host_memory
 from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.engine import fit
 from kvrelay_worker.engine.estimate import Estimator
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.placement import Placement, chosen_gpus
 from kvrelay_worker.models import cache
+from kvrelay_worker.startup import host_memory
 
 log = logging.getLogger(__name__)
 

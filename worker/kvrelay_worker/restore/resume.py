@@ -7,11 +7,11 @@ import logging
 
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS
-from kvrelay_worker.loader import Loader
+from kvrelay_worker.restore.loader import Loader
+from kvrelay_worker.restore.pull import pull
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job, Recomputed, State
 from kvrelay_worker.state.matching import MISS
-from kvrelay_worker.transfer.pull import pull
 
 log = logging.getLogger(__name__)
 

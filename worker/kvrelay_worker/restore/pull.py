@@ -10,7 +10,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import PAGE_TOKENS, Chain, page_count
-from kvrelay_worker.loader import Loader
+from kvrelay_worker.restore.loader import Loader
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job
 from kvrelay_worker.state.cache import Staging

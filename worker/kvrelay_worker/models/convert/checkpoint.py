@@ -83,7 +83,7 @@ class Checkpoint:
 
         def build(target: Path) -> None:
             # Imported late: a warm start needs neither gguf nor numpy.
-            from kvrelay_worker.models import convert
+            from kvrelay_worker.models.convert import writer as convert
 
             convert.write_gguf(self, target)
 

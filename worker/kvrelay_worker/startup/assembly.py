@@ -8,24 +8,24 @@ from pathlib import Path
 from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.drafting import draft_files, load_drafter
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.projector import Projector
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.images.vision import Vision
-from kvrelay_worker.kinship import Kinship
-from kvrelay_worker.loading import MakeEngine, load_engine
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
 from kvrelay_worker.scheduler.jobs import Event, Job
 from kvrelay_worker.scheduler.scheduler import Scheduler
-from kvrelay_worker.scheduler.speculation import Speculation
+from kvrelay_worker.scheduler.speculation.speculation import Speculation
 from kvrelay_worker.scheduler.thread import EngineThread
-from kvrelay_worker.scheduler.units import Units
 from kvrelay_worker.scheduler.watchdog import Watchdog
+from kvrelay_worker.startup.drafting import draft_files, load_drafter
+from kvrelay_worker.startup.loading import MakeEngine, load_engine
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.disk import Disk
+from kvrelay_worker.state.kinship import Kinship
 from kvrelay_worker.transfer.frames import Encoder
 from kvrelay_worker.transfer.links import Links
 

@@ -14,10 +14,10 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kvrelay_worker.models import safetensors, tokenizer
-from kvrelay_worker.models.checkpoint import Checkpoint
-from kvrelay_worker.models.llama import Llama, TensorSpec
-from kvrelay_worker.models.safetensors import StoredTensor
+from kvrelay_worker.models.convert import safetensors, tokenizer
+from kvrelay_worker.models.convert.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.llama import Llama, TensorSpec
+from kvrelay_worker.models.convert.safetensors import StoredTensor
 
 
 def write_gguf(source: Checkpoint, target: Path) -> None:

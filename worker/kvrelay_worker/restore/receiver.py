@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_worker.loader import Loader
+from kvrelay_worker.restore.loader import Loader
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job
 from kvrelay_worker.state.cache import Staging

@@ -1,0 +1,1 @@
+"""The importer that writes a safetensors model as a GGUF file."""

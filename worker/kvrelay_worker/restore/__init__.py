@@ -1,0 +1,1 @@
+"""Gets state into a slot: from the cache, from a peer's cache, or from a handoff."""

@@ -1,0 +1,1 @@
+"""From a worker's settings to a loaded model and the parts around it."""
