@@ -3,8 +3,8 @@
 import pytest
 
 from kvrelay_chaos.tiny_models import FIRST_BYTE
-from prompts.support import template
 from support import CHECKED, TOLERANCE, Pair, drift, text_tokens
+from worker.prompts.support import template
 
 THOUGHT = "AB</think>"
 # Each character outbids the next until it is used. The line breaks keep the prompt out of the penalty's window.

@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer
 
 from kvrelay_worker.models import resolve
-from models import checkpoints, upstream
+from worker.models import checkpoints, upstream
 
 TEXT = "There's nothing  in   the other ring; I'LL pay $1234567.89!\r\n\n\t é 你好 🦙 f(a)//\n/c camelCase , 42  "
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501

@@ -14,7 +14,7 @@ from kvrelay_worker.config.answers import AnswerConfig
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.rpc.sampling import open_sampler
-from prompts.support import chat, read, template, tool
+from worker.prompts.support import chat, read, template, tool
 
 SHOWING = "{{ enable_thinking }}/{{ reasoning_effort }}/{{ extra }}<think>"
 THINKING = template("hermes", reasons=True)

@@ -9,11 +9,11 @@ import pytest
 from prometheus_client.core import HistogramMetricFamily
 
 import kvrelay
+from coordinator.observe.watched import KEY, METRICS_KEY, MODEL, TOKEN, bearer
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_chaos.rig import wait_until
 from kvrelay_common.metrics import Flow
 from kvrelay_coordinator.observe.metrics import Metrics
-from observe.watched import KEY, METRICS_KEY, MODEL, TOKEN, bearer
 from support import fresh_prompt, read_tokens
 from tools import ROOT
 

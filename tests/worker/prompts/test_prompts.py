@@ -14,7 +14,7 @@ from kvrelay_chaos.tiny_models import BOS, CHAT_TEMPLATE, FIRST_BYTE, N_VOCAB
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.prompts import Prompter, limits
-from prompts.support import chat, template, tool, user
+from worker.prompts.support import chat, template, tool, user
 
 START, END = 3, 4
 MARKER = "<|im_end|>"

@@ -9,7 +9,7 @@ import pytest
 from kvrelay.errors import InvalidRequestError
 from kvrelay_chaos.tiny_models import FIRST_BYTE
 from kvrelay_worker.prompts import Prompter
-from prompts.support import accepts, allowed, chat, read, template, walk
+from worker.prompts.support import accepts, allowed, chat, read, template, walk
 
 SCHEMA = {
     "type": "object",

@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.models import DEFAULT_MODEL
-from models import checkpoints
+from worker.models import checkpoints
 
 RECORD = Path(__file__).with_name("upstream.json")
 TRICKY_TEXT = (

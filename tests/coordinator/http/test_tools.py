@@ -6,9 +6,9 @@ import openai
 import pytest
 
 from kvrelay_chaos.tiny_models import FIRST_BYTE
-from prompts.support import template
+from worker.prompts.support import template
 
-# The front does not care about the form, and tests/prompts has them all.
+# The front does not care about the form, and tests/worker/prompts has them all.
 FORMS = ("hermes", "qwen_xml", "llama3")
 ARGUMENTS = {"city": 'Zü"rich', "days": 3}
 USER = {"role": "user", "content": "Weather?"}

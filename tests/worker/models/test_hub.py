@@ -10,8 +10,8 @@ from huggingface_hub import constants, hf_hub_url
 
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models import resolve, resolve_projector, weights_digest
-from models import checkpoints, upstream
-from models.mock_hub import MockHub
+from worker.models import checkpoints, upstream
+from worker.models.mock_hub import MockHub
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pytest
 
 import kvrelay
 from commandline import invoke, make_certs
+from coordinator.observe.watched import KEY, METRICS_KEY, TOKEN, Scrape, bearer
 from kvrelay_chaos.rig import wait_until
 from kvrelay_common.network import split_address
 from kvrelay_common.security import Security
-from observe.watched import KEY, METRICS_KEY, TOKEN, Scrape, bearer
 
 
 def test_probes_are_open_and_follow_a_drain(watched):

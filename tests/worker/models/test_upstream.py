@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.models import DEFAULT_MODEL, resolve
-from models import checkpoints, upstream
+from worker.models import checkpoints, upstream
 
 
 def assert_as_recorded(name, spec):

@@ -5,7 +5,7 @@ import pytest
 from kvrelay.errors import InvalidRequestError
 from kvrelay_chaos.tiny_models import CHAT_TEMPLATE
 from kvrelay_worker.prompts import Prompter
-from prompts.support import chat, template, tool, user
+from worker.prompts.support import chat, template, tool, user
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 

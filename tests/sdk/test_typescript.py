@@ -14,9 +14,9 @@ import pytest
 from kvrelay import _requests, errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
-from prompts.support import template
 from support import Pair
 from tools import ROOT, program
+from worker.prompts.support import template
 
 PACKAGE = ROOT / "sdk" / "typescript"
 USER = {"role": "user", "content": "Weather?"}

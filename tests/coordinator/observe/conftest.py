@@ -2,8 +2,8 @@
 
 import pytest
 
+from coordinator.observe.watched import Watched
 from kvrelay_chaos.rig import Rig
-from observe.watched import Watched
 
 
 @pytest.fixture(scope="package")

@@ -8,8 +8,8 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from playwright.sync_api import expect, sync_playwright
 
+from coordinator.observe.watched import KEY, MODEL, OTHER_KEY, bearer
 from kvrelay_coordinator.api.http import page as files
-from observe.watched import KEY, MODEL, OTHER_KEY, bearer
 from support import fresh_prompt
 from tools import ROOT, program
 
@@ -162,4 +162,4 @@ def test_the_shell_is_open_under_a_strict_policy(watched):
 def test_the_page_is_in_the_wheel(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     packed = set(zipfile.ZipFile(wheel).namelist())
-    assert {f"kvrelay_coordinator/http/page/{name}" for name in files.FILES.values()} <= packed
+    assert {f"kvrelay_coordinator/api/http/page/{name}" for name in files.FILES.values()} <= packed

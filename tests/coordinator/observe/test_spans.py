@@ -13,12 +13,12 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from coordinator.observe.watched import KEY, MODEL, TOKEN
 from kvrelay._credentials import Credentials
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from kvrelay_chaos.rig import wait_until
 from kvrelay_coordinator.observe.otel import start_spans
-from observe.watched import KEY, MODEL, TOKEN
 from support import fresh_prompt
 
 CALLER = "00f067aa0ba902b7"

@@ -9,7 +9,7 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_chaos.tiny_models import CHAT_TEMPLATE
 from kvrelay_worker.prompts import Prompter
-from prompts.support import FORMS, accepts, chat, read, template, tool, user, walk
+from worker.prompts.support import FORMS, accepts, chat, read, template, tool, user, walk
 
 REQUIRED = pb.TOOL_CHOICE_REQUIRED
 SCHEMAS = {

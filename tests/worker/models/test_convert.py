@@ -11,7 +11,7 @@ import pytest
 from kvrelay_worker.models import resolve, weights_digest
 from kvrelay_worker.models.convert import checkpoint, safetensors
 from kvrelay_worker.models.convert import writer as convert
-from models import checkpoints
+from worker.models import checkpoints
 
 
 def digest_of(folder):

@@ -7,12 +7,12 @@ import sys
 import grpc
 import pytest
 
+from coordinator.observe.watched import KEY, METRICS_KEY, OTHER_KEY, TOKEN, bearer
 from kvrelay._credentials import Credentials
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from kvrelay_chaos.rig import wait_until
 from kvrelay_common import logs
-from observe.watched import KEY, METRICS_KEY, OTHER_KEY, TOKEN, bearer
 from support import fresh_prompt
 
 CHAT = {"messages": [{"role": "user", "content": "a private prompt"}], "max_tokens": 2}

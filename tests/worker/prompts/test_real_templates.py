@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay_worker.prompts import Prompter
 from llama_source import source_archive
-from prompts.support import accepts, chat, read, tool, user
+from worker.prompts.support import accepts, chat, read, tool, user
 
 pytestmark = pytest.mark.optin
 

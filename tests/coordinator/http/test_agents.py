@@ -9,8 +9,8 @@ import pytest
 
 from bodies import places, replaced
 from kvrelay_chaos.tiny_models import FIRST_BYTE
-from prompts.support import template
 from support import read_tokens
+from worker.prompts.support import template
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 USER = {"role": "user", "content": "Weather?"}
