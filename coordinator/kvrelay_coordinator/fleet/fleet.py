@@ -18,6 +18,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.network import INSTANCE_HEADER, ip_of, without_host
 from kvrelay_common.network import describe_failure as describe
 from kvrelay_common.process import cancel
+from kvrelay_coordinator.core.cluster.catalog import Catalog
 from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.fleet.connection import Connection, WorkerLostError
 from kvrelay_coordinator.fleet.links import LinkChecks
@@ -38,6 +39,7 @@ class Fleet:
         self.silence_s, self._credentials = silence_s, credentials
         self.directory = Directory([])
         self.views = self.directory.views
+        self.catalog = Catalog(self.views)
         self.connections: dict[str, Connection] = {}
         self.links = LinkChecks(self.connections)
         self.on_change: list[Callable[[], None]] = []

@@ -1,5 +1,6 @@
 """The models that the fleet serves, and which of them a request means."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from kvrelay_coordinator.core.cluster.workers import WorkerView
 
 
 @dataclass(frozen=True)
-class Pin:
+class Binding:
     """The weights that serve every attempt of a request."""
 
     model: str
@@ -22,11 +23,19 @@ class Pin:
     rotation_tokens: int = 0
     no_rotation: str = ""
 
+    @property
+    def system_fingerprint(self) -> str:
+        """Names the weights and their adapters in answers, so that clients can tell when an alias has changed hands."""
+        return "fp_" + hashlib.sha256(self.weights.encode()).hexdigest()[:12]
+
     def covers(self, worker: WorkerView) -> bool:
         return worker.weights == self.weights and worker.model == self.model
 
     def reaches(self, worker: WorkerView) -> bool:
         return self.covers(worker) or (worker.weights != self.weights and worker.report.kin in self.kins)
+
+
+Pin = Binding
 
 
 def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
@@ -35,6 +44,12 @@ def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
 
 def _context_tokens(workers: Sequence[WorkerView]) -> int:
     return max(worker.report.context_tokens for worker in _decoders_first(workers))
+
+
+def names_of(model: str) -> list[str]:
+    """The names that a model answers to: each one in a list of aliases, and the whole list."""
+    names = [*(name.strip() for name in model.split(",")), model]
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def list_models(workers: Sequence[WorkerView]) -> list[pb.Model]:
@@ -90,7 +105,7 @@ def named_workers(request: pb.GenerateRequest, workers: Sequence[WorkerView]) ->
     return decode
 
 
-def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
+def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Binding | None:
     """None means that no worker is ready for it now. `weights` is empty, unless a stream is being resumed."""
     model = name if weights else _model_meant(name, workers)
     ready = [worker for worker in workers if worker.ready and worker.model == model and weights in ("", worker.weights)]
@@ -102,15 +117,26 @@ def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Pin | None:
     # Any of them may come to serve the request.
     least = min((worker.report for worker in _decoders_first(same)), key=lambda report: report.rotation_tokens)
     n_vocab, context_tokens = chosen.report.n_vocab, _context_tokens(same)
-    return Pin(chosen.model, chosen.weights, context_tokens, n_vocab, kins, least.rotation_tokens, least.no_rotation)
+    return Binding(
+        chosen.model, chosen.weights, context_tokens, n_vocab, kins, least.rotation_tokens, least.no_rotation
+    )
 
 
-def projector(pinned: Pin, workers: Sequence[WorkerView], field: str) -> str | None:
+class Catalog:
+    def __init__(self, workers: Sequence[WorkerView]) -> None:
+        self._workers = workers
+
+    def bind(self, name: str, weights: str = "") -> Binding | None:
+        return pin(name, weights, self._workers)
+
+
+def projector(binding: Binding, workers: Sequence[WorkerView], field: str) -> str | None:
     """The projector for a request's images, of which `field` is the first. None: no worker is ready with one now."""
-    having = [worker for worker in workers if pinned.reaches(worker) and worker.report.projector]
+    having = [worker for worker in workers if binding.reaches(worker) and worker.report.projector]
     if not having and not any(worker.state == "loading" or not worker.tried for worker in workers):
         raise InvalidRequestError(
-            f"{field} has an image, but {pinned.model} takes no images: none of its workers has a projector (--mmproj)",
+            f"{field} has an image, but {binding.model} takes no images: "
+            "none of its workers has a projector (--mmproj)",
             field=field,
         )
     # The same one every time, since an image's cached state belongs to its projector.
