@@ -40,6 +40,16 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Embed',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Rerank',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/Tokenize',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -54,6 +64,11 @@ class InferenceServiceStub(object):
                 '/kvrelay.v1.InferenceService/ListModels',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.DescribeModel = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/DescribeModel',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.DescribeModelRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DescribeModelResponse.FromString,
                 _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/GetStatus',
@@ -84,6 +99,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Gives a vector for each input. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores how well each document answers a query. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Gives the tokens that Generate would evaluate for a prompt.
         """
@@ -99,6 +128,13 @@ class InferenceServiceServicer(object):
 
     def ListModels(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeModel(self, request, context):
+        """Gives what only a model's workers know of it: its template and its defaults.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -131,6 +167,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -145,6 +191,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'DescribeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeModel,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DescribeModelRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.DescribeModelResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -190,6 +241,60 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/Generate',
             kvrelay_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Embed',
+            kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Rerank',
+            kvrelay_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -271,6 +376,33 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/ListModels',
             kvrelay_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/DescribeModel',
+            kvrelay_dot_v1_dot_inference__pb2.DescribeModelRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.DescribeModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

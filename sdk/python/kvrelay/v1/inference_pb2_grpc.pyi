@@ -37,10 +37,16 @@ class InferenceServiceStub:
     """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
     There is no default deadline. A repeated call generates again, unless it carries `resume`.
     """
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Gives a vector for each input. Safe to repeat."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Scores how well each document answers a query. Safe to repeat."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Gives the tokens that Generate would evaluate for a prompt."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
+    DescribeModel: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DescribeModelRequest, _inference_pb2.DescribeModelResponse]
+    """Gives what only a model's workers know of it: its template and its defaults."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]
     SaveState: _grpc.UnaryStreamMultiCallable[_inference_pb2.SaveStateRequest, _inference_pb2.SaveStateResponse]
     """Evaluates a prompt, and streams the records of a state file. A repeated call starts again."""
@@ -56,10 +62,16 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
     There is no default deadline. A repeated call generates again, unless it carries `resume`.
     """
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Gives a vector for each input. Safe to repeat."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores how well each document answers a query. Safe to repeat."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the tokens that Generate would evaluate for a prompt."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
+    DescribeModel: _aio.UnaryUnaryMultiCallable[_inference_pb2.DescribeModelRequest, _inference_pb2.DescribeModelResponse]  # type: ignore[assignment]
+    """Gives what only a model's workers know of it: its template and its defaults."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetStatusRequest, _inference_pb2.GetStatusResponse]  # type: ignore[assignment]
     SaveState: _aio.UnaryStreamMultiCallable[_inference_pb2.SaveStateRequest, _inference_pb2.SaveStateResponse]  # type: ignore[assignment]
     """Evaluates a prompt, and streams the records of a state file. A repeated call starts again."""
@@ -78,6 +90,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
         There is no default deadline. A repeated call generates again, unless it carries `resume`.
         """
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Gives a vector for each input. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Scores how well each document answers a query. Safe to repeat."""
 
     @_abc_1.abstractmethod
     def Tokenize(
@@ -100,6 +128,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ListModelsResponse, _abc.Awaitable[_inference_pb2.ListModelsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DescribeModel(
+        self,
+        request: _inference_pb2.DescribeModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DescribeModelResponse, _abc.Awaitable[_inference_pb2.DescribeModelResponse]]:
+        """Gives what only a model's workers know of it: its template and its defaults."""
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -20,6 +20,29 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Feature:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    FEATURE_UNSPECIFIED: _Feature.ValueType  # 0
+    FEATURE_FULL_SAMPLING: _Feature.ValueType  # 1
+    """Every field of Sampling from `repeat_last_n` on."""
+    FEATURE_PROMPT_LOGPROBS: _Feature.ValueType  # 2
+    FEATURE_FULL_PROMPTS: _Feature.ValueType  # 3
+    """Every kind of Prompt and every field of Chat, Tool, Constraint and PrepareRequest."""
+
+class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper): ...
+
+FEATURE_UNSPECIFIED: Feature.ValueType  # 0
+FEATURE_FULL_SAMPLING: Feature.ValueType  # 1
+"""Every field of Sampling from `repeat_last_n` on."""
+FEATURE_PROMPT_LOGPROBS: Feature.ValueType  # 2
+FEATURE_FULL_PROMPTS: Feature.ValueType  # 3
+"""Every kind of Prompt and every field of Chat, Tool, Constraint and PrepareRequest."""
+Global___Feature: _TypeAlias = Feature  # noqa: Y015
+
 class _Op:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -171,6 +194,11 @@ class WatchResponse(_message.Message):
     MAX_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     ROTATION_TOKENS_FIELD_NUMBER: _builtins.int
     NO_ROTATION_FIELD_NUMBER: _builtins.int
+    SERVED_MODELS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    POOL_CALL_TOKENS_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -194,6 +222,12 @@ class WatchResponse(_message.Message):
     rotation_tokens: _builtins.int
     """How far a rotating window may run, prompt included; or why it may not."""
     no_rotation: _builtins.str
+    pooling: _builtins.str
+    """Empty if the worker generates. Else it serves Pool and no Decode: "none", "mean", "cls", "last" or "rank"."""
+    dimensions: _builtins.int
+    """Of a vector that Pool gives."""
+    pool_call_tokens: _builtins.int
+    """The most tokens that one Pool call should carry, unless it has one input. `context_tokens` bounds an input."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
@@ -212,6 +246,14 @@ class WatchResponse(_message.Message):
 
     @_builtins.property
     def accepts_kin(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def served_models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Additions to the models that the worker was told to remember. The first report lists them all."""
+
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[Global___Feature.ValueType]:
+        """What it can do that the first release could not. An older worker ignores the fields of what it does not list."""
+
     def __init__(
         self,
         *,
@@ -234,10 +276,15 @@ class WatchResponse(_message.Message):
         max_prefill_tokens: _builtins.int = ...,
         rotation_tokens: _builtins.int = ...,
         no_rotation: _builtins.str = ...,
+        served_models: _abc.Iterable[_builtins.str] | None = ...,
+        features: _abc.Iterable[Global___Feature.ValueType] | None = ...,
+        pooling: _builtins.str = ...,
+        dimensions: _builtins.int = ...,
+        pool_call_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_kin", b"accepts_kin", "alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "kin", b"kin", "link_bytes_per_s", b"link_bytes_per_s", "max_prefill_tokens", b"max_prefill_tokens", "n_vocab", b"n_vocab", "no_rotation", b"no_rotation", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "projector", b"projector", "rotation_tokens", b"rotation_tokens", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_kin", b"accepts_kin", "alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "dimensions", b"dimensions", "features", b"features", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "kin", b"kin", "link_bytes_per_s", b"link_bytes_per_s", "max_prefill_tokens", b"max_prefill_tokens", "n_vocab", b"n_vocab", "no_rotation", b"no_rotation", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "pool_call_tokens", b"pool_call_tokens", "pooling", b"pooling", "projector", b"projector", "rotation_tokens", b"rotation_tokens", "served_models", b"served_models", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -319,22 +366,53 @@ Global___CachedPage: _TypeAlias = CachedPage  # noqa: Y015
 class PrepareRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TextBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WEIGHTS_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_FIELD_NUMBER: _builtins.int
     PARSE_SPECIAL_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     PROJECTOR_FIELD_NUMBER: _builtins.int
+    WITH_TEXT_FIELD_NUMBER: _builtins.int
+    TEXT_BIAS_FIELD_NUMBER: _builtins.int
+    DESCRIBE_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
     """The call fails unless the worker has these weights."""
     add_special: _builtins.bool
     parse_special: _builtins.bool
     projector: _builtins.str
     """For a chat with images: the call fails unless the worker has this projector."""
+    with_text: _builtins.bool
+    """For a chat: also give the text that its template wrote."""
+    describe: _builtins.bool
+    """Give the model's template and markers. The prompt may then be empty."""
     @_builtins.property
     def prompt(self) -> _inference_pb2.Prompt: ...
     @_builtins.property
     def constraint(self) -> _inference_pb2.Constraint: ...
+    @_builtins.property
+    def text_bias(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Sampling.text_bias, to be resolved into the `logit_bias` of the response's `sampling`."""
+
     def __init__(
         self,
         *,
@@ -344,10 +422,13 @@ class PrepareRequest(_message.Message):
         parse_special: _builtins.bool | None = ...,
         constraint: _inference_pb2.Constraint | None = ...,
         projector: _builtins.str = ...,
+        with_text: _builtins.bool = ...,
+        text_bias: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        describe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "projector", b"projector", "prompt", b"prompt", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "describe", b"describe", "parse_special", b"parse_special", "projector", b"projector", "prompt", b"prompt", "text_bias", b"text_bias", "weights", b"weights", "with_text", b"with_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special: _TypeAlias = _typing.Literal["add_special"]  # noqa: Y015
     _WhichOneofArgType__add_special: _TypeAlias = _typing.Literal["_add_special", b"_add_special"]  # noqa: Y015
@@ -371,10 +452,21 @@ class PrepareResponse(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     REASONING_LIMIT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    LOOSENED_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    BOS_TOKEN_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """For DecodeOpen; empty if the answer is free."""
     last_turn_tokens: _builtins.int
     """How many tokens come before the last user message of a chat; else zero."""
+    text: _builtins.str
+    """With `with_text`."""
+    chat_template: _builtins.str
+    """With `describe`."""
+    bos_token: _builtins.str
+    eos_token: _builtins.str
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -389,6 +481,10 @@ class PrepareResponse(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
         """What each of the chat's images became, in their order. The cells of an image have negative ids."""
 
+    @_builtins.property
+    def loosened(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For Trace.loosened."""
+
     def __init__(
         self,
         *,
@@ -399,10 +495,15 @@ class PrepareResponse(_message.Message):
         sampling: _inference_pb2.Sampling | None = ...,
         reasoning_limit: Global___ReasoningLimit | None = ...,
         images: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        loosened: _abc.Iterable[_builtins.str] | None = ...,
+        text: _builtins.str = ...,
+        chat_template: _builtins.str = ...,
+        bos_token: _builtins.str = ...,
+        eos_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "images", b"images", "last_turn_tokens", b"last_turn_tokens", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bos_token", b"bos_token", "chat_template", b"chat_template", "eos_token", b"eos_token", "grammar", b"grammar", "images", b"images", "last_turn_tokens", b"last_turn_tokens", "loosened", b"loosened", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -533,6 +634,7 @@ class Token(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
     ACCEPTED_FIELD_NUMBER: _builtins.int
+    MIROSTAT_MU_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.bytes
     control: _builtins.bool
@@ -542,6 +644,8 @@ class Token(_message.Message):
     """On the first token of a step: how many drafted tokens the step checked."""
     accepted: _builtins.bool
     """It had been drafted."""
+    mirostat_mu: _builtins.float
+    """With Mirostat: its state after this token."""
     @_builtins.property
     def logprobs(self) -> _inference_pb2.TokenLogprobs: ...
     def __init__(
@@ -554,12 +658,15 @@ class Token(_message.Message):
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
         drafted: _builtins.int = ...,
         accepted: _builtins.bool = ...,
+        mirostat_mu: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "control", b"control", "drafted", b"drafted", "end", b"end", "id", b"id", "logprobs", b"logprobs", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu", "accepted", b"accepted", "control", b"control", "drafted", b"drafted", "end", b"end", "id", b"id", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "piece", b"piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__mirostat_mu: _TypeAlias = _typing.Literal["mirostat_mu"]  # noqa: Y015
+    _WhichOneofArgType__mirostat_mu: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mirostat_mu) -> _WhichOneofReturnType__mirostat_mu | None: ...
 
 Global___Token: _TypeAlias = Token  # noqa: Y015
 
@@ -697,6 +804,8 @@ class DecodeOpen(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     COVERED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_TAIL_FIELD_NUMBER: _builtins.int
+    MIROSTAT_MU_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     max_tokens: _builtins.int
     """Counts `accepted` too."""
@@ -706,6 +815,10 @@ class DecodeOpen(_message.Message):
     """As if PrefillHere followed."""
     covered_tokens: _builtins.int
     """How many of `accepted` a rebuilt window has made part of the prompt, or dropped."""
+    mirostat_mu: _builtins.float
+    """That of the last token in `accepted`."""
+    prompt_logprobs: _builtins.int
+    """With `local`: evaluate the whole prompt, and report its logprobs with this many alternatives before any token."""
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
@@ -722,7 +835,7 @@ class DecodeOpen(_message.Message):
     def window(self) -> _inference_pb2.Window: ...
     @_builtins.property
     def prompt_tail(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The last text tokens of the request's own prompt, for the repeat penalty."""
+        """The last text tokens of the request's own prompt: as many as the penalties look back."""
 
     def __init__(
         self,
@@ -739,14 +852,25 @@ class DecodeOpen(_message.Message):
         window: _inference_pb2.Window | None = ...,
         covered_tokens: _builtins.int = ...,
         prompt_tail: _abc.Iterable[_builtins.int] | None = ...,
+        mirostat_mu: _builtins.float | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "prompt_logprobs", b"prompt_logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mirostat_mu", b"mirostat_mu", "prompt_logprobs", b"prompt_logprobs", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__mirostat_mu: _TypeAlias = _typing.Literal["mirostat_mu"]  # noqa: Y015
+    _WhichOneofArgType__mirostat_mu: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mirostat_mu) -> _WhichOneofReturnType__mirostat_mu | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___DecodeOpen: _TypeAlias = DecodeOpen  # noqa: Y015
 
@@ -792,6 +916,7 @@ class DecodeResponse(_message.Message):
     FALLBACK_FIELD_NUMBER: _builtins.int
     COMMITTED_FIELD_NUMBER: _builtins.int
     PULLED_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -812,6 +937,8 @@ class DecodeResponse(_message.Message):
     def committed(self) -> Global___Committed: ...
     @_builtins.property
     def pulled(self) -> Global___Sent: ...
+    @_builtins.property
+    def prompt_logprobs(self) -> Global___PromptLogprobs: ...
     def __init__(
         self,
         *,
@@ -823,16 +950,45 @@ class DecodeResponse(_message.Message):
         fallback: Global___Fault | None = ...,
         committed: Global___Committed | None = ...,
         pulled: Global___Sent | None = ...,
+        prompt_logprobs: Global___PromptLogprobs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled", "prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
+
+@_typing.final
+class PromptLogprobs(_message.Message):
+    """The log probabilities of consecutive tokens of a prompt. Every attempt starts at its first token, whose logprob is
+    zero, with no alternatives.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The index of the first of `tokens` in the prompt."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]: ...
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        tokens: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015
 
 @_typing.final
 class Committed(_message.Message):
@@ -860,23 +1016,84 @@ class Grant(_message.Message):
 
     LEASE_FIELD_NUMBER: _builtins.int
     HELD_PAGES_FIELD_NUMBER: _builtins.int
+    SHARING_FIELD_NUMBER: _builtins.int
     lease: _builtins.bytes
     """128 random bits."""
     held_pages: _builtins.int
     """The prompt's leading pages that the worker has, and that need not be sent."""
+    @_builtins.property
+    def sharing(self) -> Global___SharingOffer:
+        """Set if the worker takes frames in shared memory."""
+
     def __init__(
         self,
         *,
         lease: _builtins.bytes = ...,
         held_pages: _builtins.int = ...,
+        sharing: Global___SharingOffer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sharing", b"sharing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_pages", b"held_pages", "lease", b"lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_pages", b"held_pages", "lease", b"lease", "sharing", b"sharing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Grant: _TypeAlias = Grant  # noqa: Y015
+
+@_typing.final
+class SharingOffer(_message.Message):
+    """A sender shares memory with the receiver if it can read `proof`, and dials `port` itself."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROOF_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """The port that the receiver listens on."""
+    @_builtins.property
+    def proof(self) -> Global___SharedMemory:
+        """An empty file of the receiver's."""
+
+    def __init__(
+        self,
+        *,
+        proof: Global___SharedMemory | None = ...,
+        port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["proof", b"proof"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "proof", b"proof"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharingOffer: _TypeAlias = SharingOffer  # noqa: Y015
+
+@_typing.final
+class SharedMemory(_message.Message):
+    """An anonymous file that a process of this host holds open. Its name ends in the secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    descriptor: _builtins.int
+    secret: _builtins.str
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        descriptor: _builtins.int = ...,
+        secret: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor", b"descriptor", "pid", b"pid", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
 
 @_typing.final
 class PrefillProgress(_message.Message):
@@ -1173,6 +1390,7 @@ class TransferRequest(_message.Message):
     CODEC_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     PAYLOAD_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     op: Global___Op.ValueType
     lease: _builtins.bytes
     fingerprint: _builtins.bytes
@@ -1186,6 +1404,12 @@ class TransferRequest(_message.Message):
     payload: _builtins.bytes
     @_builtins.property
     def section(self) -> Global___SectionHeader: ...
+    @_builtins.property
+    def shared(self) -> Global___SharedMemory:
+        """In place of `payload`, and up to 1 GiB: the bytes start this file. The sender leaves them there until the section
+        is acknowledged.
+        """
+
     def __init__(
         self,
         *,
@@ -1199,10 +1423,11 @@ class TransferRequest(_message.Message):
         codec: Global___Codec.ValueType = ...,
         checksum: _builtins.int = ...,
         payload: _builtins.bytes = ...,
+        shared: Global___SharedMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["section", b"section"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["section", b"section", "shared", b"shared"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "codec", b"codec", "fingerprint", b"fingerprint", "lease", b"lease", "offset", b"offset", "op", b"op", "payload", b"payload", "raw_length", b"raw_length", "section", b"section", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "codec", b"codec", "fingerprint", b"fingerprint", "lease", b"lease", "offset", b"offset", "op", b"op", "payload", b"payload", "raw_length", b"raw_length", "section", b"section", "sequence", b"sequence", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1418,3 +1643,152 @@ class EvictResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EvictResponse: _TypeAlias = EvictResponse  # noqa: Y015
+
+@_typing.final
+class RememberRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RememberRequest: _TypeAlias = RememberRequest  # noqa: Y015
+
+@_typing.final
+class RememberResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RememberResponse: _TypeAlias = RememberResponse  # noqa: Y015
+
+@_typing.final
+class PrepareInputsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    FIRST_INDEX_FIELD_NUMBER: _builtins.int
+    weights: _builtins.str
+    query: _builtins.str
+    """For reranking: each input is a document, and is joined to this."""
+    first_index: _builtins.int
+    """The index that errors give to the first input."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Prompt]:
+        """Text, token ids or both."""
+
+    def __init__(
+        self,
+        *,
+        weights: _builtins.str = ...,
+        inputs: _abc.Iterable[_inference_pb2.Prompt] | None = ...,
+        query: _builtins.str | None = ...,
+        first_index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_query", b"_query", "query", b"query"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_query", b"_query", "first_index", b"first_index", "inputs", b"inputs", "query", b"query", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__query: _TypeAlias = _typing.Literal["query"]  # noqa: Y015
+    _WhichOneofArgType__query: _TypeAlias = _typing.Literal["_query", b"_query"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__query) -> _WhichOneofReturnType__query | None: ...
+
+Global___PrepareInputsRequest: _TypeAlias = PrepareInputsRequest  # noqa: Y015
+
+@_typing.final
+class PrepareInputsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareInputsResponse: _TypeAlias = PrepareInputsResponse  # noqa: Y015
+
+@_typing.final
+class PoolRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    COORDINATOR_ID_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    coordinator_id: _builtins.str
+    weights: _builtins.str
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        coordinator_id: _builtins.str = ...,
+        weights: _builtins.str = ...,
+        inputs: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinator_id", b"coordinator_id", "inputs", b"inputs", "request_id", b"request_id", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolRequest: _TypeAlias = PoolRequest  # noqa: Y015
+
+@_typing.final
+class PoolResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VECTORS_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def vectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """For each input, little-endian float32 that are not normalized: `dimensions` values, or with the pooling "none" so
+        many for each token. A reranker's score is the first.
+        """
+
+    @_builtins.property
+    def fault(self) -> Global___Fault:
+        """In place of the vectors."""
+
+    def __init__(
+        self,
+        *,
+        vectors: _abc.Iterable[_builtins.bytes] | None = ...,
+        fault: Global___Fault | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fault", b"fault", "vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolResponse: _TypeAlias = PoolResponse  # noqa: Y015

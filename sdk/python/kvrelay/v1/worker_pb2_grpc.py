@@ -79,6 +79,21 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.EvictRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.EvictResponse.FromString,
                 _registered_method=True)
+        self.Remember = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/Remember',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.RememberRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RememberResponse.FromString,
+                _registered_method=True)
+        self.PrepareInputs = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/PrepareInputs',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.PrepareInputsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrepareInputsResponse.FromString,
+                _registered_method=True)
+        self.Pool = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/Pool',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PoolResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -148,6 +163,28 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Remember(self, request, context):
+        """Adds to the names of the models that the cluster has served, which the worker keeps for coordinators that start
+        later. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PrepareInputs(self, request, context):
+        """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pool(self, request, context):
+        """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -195,6 +232,21 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Evict,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.EvictRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.EvictResponse.SerializeToString,
+            ),
+            'Remember': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remember,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RememberRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.RememberResponse.SerializeToString,
+            ),
+            'PrepareInputs': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareInputs,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PrepareInputsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.PrepareInputsResponse.SerializeToString,
+            ),
+            'Pool': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pool,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -440,6 +492,87 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/Evict',
             kvrelay_dot_v1_dot_worker__pb2.EvictRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Remember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/Remember',
+            kvrelay_dot_v1_dot_worker__pb2.RememberRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.RememberResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrepareInputs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/PrepareInputs',
+            kvrelay_dot_v1_dot_worker__pb2.PrepareInputsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.PrepareInputsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/Pool',
+            kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.PoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

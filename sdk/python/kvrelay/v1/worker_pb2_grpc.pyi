@@ -52,6 +52,14 @@ class WorkerServiceStub:
     """Clears a leased slot, proves it empty and ends the lease. A repeated call finds no lease and does nothing."""
     Evict: _grpc.UnaryUnaryMultiCallable[_worker_pb2.EvictRequest, _worker_pb2.EvictResponse]
     """Drops cached pages, and all that depends on them. Safe to repeat."""
+    Remember: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RememberRequest, _worker_pb2.RememberResponse]
+    """Adds to the names of the models that the cluster has served, which the worker keeps for coordinators that start
+    later. Safe to repeat.
+    """
+    PrepareInputs: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PrepareInputsRequest, _worker_pb2.PrepareInputsResponse]
+    """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing."""
+    Pool: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]
+    """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -77,6 +85,14 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Clears a leased slot, proves it empty and ends the lease. A repeated call finds no lease and does nothing."""
     Evict: _aio.UnaryUnaryMultiCallable[_worker_pb2.EvictRequest, _worker_pb2.EvictResponse]  # type: ignore[assignment]
     """Drops cached pages, and all that depends on them. Safe to repeat."""
+    Remember: _aio.UnaryUnaryMultiCallable[_worker_pb2.RememberRequest, _worker_pb2.RememberResponse]  # type: ignore[assignment]
+    """Adds to the names of the models that the cluster has served, which the worker keeps for coordinators that start
+    later. Safe to repeat.
+    """
+    PrepareInputs: _aio.UnaryUnaryMultiCallable[_worker_pb2.PrepareInputsRequest, _worker_pb2.PrepareInputsResponse]  # type: ignore[assignment]
+    """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing."""
+    Pool: _aio.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]  # type: ignore[assignment]
+    """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -153,5 +169,31 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.EvictResponse, _abc.Awaitable[_worker_pb2.EvictResponse]]:
         """Drops cached pages, and all that depends on them. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def Remember(
+        self,
+        request: _worker_pb2.RememberRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.RememberResponse, _abc.Awaitable[_worker_pb2.RememberResponse]]:
+        """Adds to the names of the models that the cluster has served, which the worker keeps for coordinators that start
+        later. Safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
+    def PrepareInputs(
+        self,
+        request: _worker_pb2.PrepareInputsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PrepareInputsResponse, _abc.Awaitable[_worker_pb2.PrepareInputsResponse]]:
+        """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing."""
+
+    @_abc_1.abstractmethod
+    def Pool(
+        self,
+        request: _worker_pb2.PoolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.PoolResponse, _abc.Awaitable[_worker_pb2.PoolResponse]]:
+        """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
