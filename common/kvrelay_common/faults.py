@@ -24,6 +24,7 @@ class Reason(StrEnum):
     DECODE_LOST = "decode_lost"
     ENGINE_FAILED = "engine_failed"
     CACHE_DAMAGED = "cache_damaged"
+    MODEL_CHANGED = "model_changed"
     # Nothing is wrong with the request or the worker.
     BUSY = "busy"
     PREFILL_BUSY = "prefill_busy"
@@ -36,6 +37,7 @@ class Reason(StrEnum):
     SLOW_READER = "slow_reader"
     NO_CHECKPOINT = "no_checkpoint"
     NO_DRAFT_STATE = "no_draft_state"
+    UNMOVABLE = "unmovable"
     WINDOW_REBUILT = "window_rebuilt"
     # The request cannot go on anywhere.
     GRAMMAR_FAILED = "grammar_failed"

@@ -1900,19 +1900,49 @@ Global___DescribeModelRequest: _TypeAlias = DescribeModelRequest  # noqa: Y015
 class DescribeModelResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TemplateCapsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bool
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     BOS_TOKEN_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
+    TOOL_USE_TEMPLATE_FIELD_NUMBER: _builtins.int
+    TAKES_INFILL_FIELD_NUMBER: _builtins.int
+    TEMPLATE_CAPS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The cluster's name for the model."""
     chat_template: _builtins.str
     bos_token: _builtins.str
     eos_token: _builtins.str
+    tool_use_template: _builtins.str
+    """The template for chats with tools, if the model has one apart."""
+    takes_infill: _builtins.bool
     @_builtins.property
     def defaults(self) -> Global___Sampling:
         """What the workers set for a request that leaves it out."""
+
+    @_builtins.property
+    def template_caps(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
+        """What the template expresses by itself, under the names of llama-server's `chat_template_caps`."""
 
     def __init__(
         self,
@@ -1922,10 +1952,13 @@ class DescribeModelResponse(_message.Message):
         bos_token: _builtins.str = ...,
         eos_token: _builtins.str = ...,
         defaults: Global___Sampling | None = ...,
+        tool_use_template: _builtins.str = ...,
+        takes_infill: _builtins.bool = ...,
+        template_caps: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bos_token", b"bos_token", "chat_template", b"chat_template", "defaults", b"defaults", "eos_token", b"eos_token", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bos_token", b"bos_token", "chat_template", b"chat_template", "defaults", b"defaults", "eos_token", b"eos_token", "model", b"model", "takes_infill", b"takes_infill", "template_caps", b"template_caps", "tool_use_template", b"tool_use_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

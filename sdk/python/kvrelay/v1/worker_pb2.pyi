@@ -32,6 +32,11 @@ class _FeatureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Feature.Value
     FEATURE_PROMPT_LOGPROBS: _Feature.ValueType  # 2
     FEATURE_FULL_PROMPTS: _Feature.ValueType  # 3
     """Every kind of Prompt and every field of Chat, Tool, Constraint and PrepareRequest."""
+    FEATURE_MOVES: _Feature.ValueType  # 4
+    """It can move a running stream to another worker, and take one."""
+    FEATURE_PREFILL_AHEAD: _Feature.ValueType  # 5
+    """It takes a DecodeOpen with a `max_tokens` of zero."""
+    FEATURE_FEED: _Feature.ValueType  # 6
 
 class Feature(_Feature, metaclass=_FeatureEnumTypeWrapper): ...
 
@@ -41,6 +46,11 @@ FEATURE_FULL_SAMPLING: Feature.ValueType  # 1
 FEATURE_PROMPT_LOGPROBS: Feature.ValueType  # 2
 FEATURE_FULL_PROMPTS: Feature.ValueType  # 3
 """Every kind of Prompt and every field of Chat, Tool, Constraint and PrepareRequest."""
+FEATURE_MOVES: Feature.ValueType  # 4
+"""It can move a running stream to another worker, and take one."""
+FEATURE_PREFILL_AHEAD: Feature.ValueType  # 5
+"""It takes a DecodeOpen with a `max_tokens` of zero."""
+FEATURE_FEED: Feature.ValueType  # 6
 Global___Feature: _TypeAlias = Feature  # noqa: Y015
 
 class _Op:
@@ -304,6 +314,7 @@ class Pace(_message.Message):
     STREAM_S_FIELD_NUMBER: _builtins.int
     STATE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     CHECKPOINT_BYTES_FIELD_NUMBER: _builtins.int
+    PASS_S_FIELD_NUMBER: _builtins.int
     large_base_s: _builtins.float
     """A prompt token in a chunk of 64 or more, and in a smaller one."""
     large_slope_s: _builtins.float
@@ -314,6 +325,8 @@ class Pace(_message.Message):
     stream_s: _builtins.float
     state_token_bytes: _builtins.int
     checkpoint_bytes: _builtins.int
+    pass_s: _builtins.float
+    """What every chunk costs beside its tokens, such as reading the weights once."""
     def __init__(
         self,
         *,
@@ -325,10 +338,11 @@ class Pace(_message.Message):
         stream_s: _builtins.float = ...,
         state_token_bytes: _builtins.int = ...,
         checkpoint_bytes: _builtins.int = ...,
+        pass_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "large_base_s", b"large_base_s", "large_slope_s", b"large_slope_s", "small_base_s", b"small_base_s", "small_slope_s", b"small_slope_s", "state_token_bytes", b"state_token_bytes", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "large_base_s", b"large_base_s", "large_slope_s", b"large_slope_s", "pass_s", b"pass_s", "small_base_s", b"small_base_s", "small_slope_s", b"small_slope_s", "state_token_bytes", b"state_token_bytes", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,6 +409,7 @@ class PrepareRequest(_message.Message):
     WITH_TEXT_FIELD_NUMBER: _builtins.int
     TEXT_BIAS_FIELD_NUMBER: _builtins.int
     DESCRIBE_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
     """The call fails unless the worker has these weights."""
     add_special: _builtins.bool
@@ -405,6 +420,8 @@ class PrepareRequest(_message.Message):
     """For a chat: also give the text that its template wrote."""
     describe: _builtins.bool
     """Give the model's template and markers. The prompt may then be empty."""
+    context_tokens: _builtins.int
+    """The most tokens that the prompt may have; zero is no limit. One far above it is refused without being tokenized."""
     @_builtins.property
     def prompt(self) -> _inference_pb2.Prompt: ...
     @_builtins.property
@@ -425,10 +442,11 @@ class PrepareRequest(_message.Message):
         with_text: _builtins.bool = ...,
         text_bias: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         describe: _builtins.bool = ...,
+        context_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "parse_special", b"parse_special", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "describe", b"describe", "parse_special", b"parse_special", "projector", b"projector", "prompt", b"prompt", "text_bias", b"text_bias", "weights", b"weights", "with_text", b"with_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special", b"_add_special", "_parse_special", b"_parse_special", "add_special", b"add_special", "constraint", b"constraint", "context_tokens", b"context_tokens", "describe", b"describe", "parse_special", b"parse_special", "projector", b"projector", "prompt", b"prompt", "text_bias", b"text_bias", "weights", b"weights", "with_text", b"with_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special: _TypeAlias = _typing.Literal["add_special"]  # noqa: Y015
     _WhichOneofArgType__add_special: _TypeAlias = _typing.Literal["_add_special", b"_add_special"]  # noqa: Y015
@@ -635,6 +653,7 @@ class Token(_message.Message):
     DRAFTED_FIELD_NUMBER: _builtins.int
     ACCEPTED_FIELD_NUMBER: _builtins.int
     MIROSTAT_MU_FIELD_NUMBER: _builtins.int
+    HOLD_S_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     piece: _builtins.bytes
     control: _builtins.bool
@@ -646,6 +665,10 @@ class Token(_message.Message):
     """It had been drafted."""
     mirostat_mu: _builtins.float
     """With Mirostat: its state after this token."""
+    hold_s: _builtins.float
+    """The worker ran ahead to make time for a chunk of prompt. Passing the token on this long after it arrives keeps the
+    gaps even. Never above Work.max_hold_s, and zero on an attempt's first token.
+    """
     @_builtins.property
     def logprobs(self) -> _inference_pb2.TokenLogprobs: ...
     def __init__(
@@ -659,10 +682,11 @@ class Token(_message.Message):
         drafted: _builtins.int = ...,
         accepted: _builtins.bool = ...,
         mirostat_mu: _builtins.float | None = ...,
+        hold_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu", "accepted", b"accepted", "control", b"control", "drafted", b"drafted", "end", b"end", "id", b"id", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "piece", b"piece"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu", "accepted", b"accepted", "control", b"control", "drafted", b"drafted", "end", b"end", "hold_s", b"hold_s", "id", b"id", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "piece", b"piece"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mirostat_mu: _TypeAlias = _typing.Literal["mirostat_mu"]  # noqa: Y015
     _WhichOneofArgType__mirostat_mu: _TypeAlias = _typing.Literal["_mirostat_mu", b"_mirostat_mu"]  # noqa: Y015
@@ -687,6 +711,9 @@ class Work(_message.Message):
     MAX_GAP_S_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     KIN_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    WAITED_S_FIELD_NUMBER: _builtins.int
+    MAX_HOLD_S_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     coordinator_id: _builtins.str
     fingerprint: _builtins.bytes
@@ -700,6 +727,14 @@ class Work(_message.Message):
     """The longest that other requests' prompts may hold up this one's tokens. Zero is no limit."""
     kin: _builtins.bytes
     """The sender's, where `fingerprint` is the sender's and not the receiver's."""
+    priority: _builtins.int
+    """Lower goes sooner. It orders prompts, and picks the stream that is preempted."""
+    waited_s: _builtins.float
+    """How long the request had waited when this call was made. It brings the prompt's deadline nearer."""
+    max_hold_s: _builtins.float
+    """The longest that the coordinator will hold a token back. With zero it holds none, and chunks shrink to fit
+    `max_gap_s`.
+    """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -720,10 +755,13 @@ class Work(_message.Message):
         max_gap_s: _builtins.float = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
         kin: _builtins.bytes = ...,
+        priority: _builtins.int = ...,
+        waited_s: _builtins.float = ...,
+        max_hold_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "images", b"images", "kin", b"kin", "last_turn_tokens", b"last_turn_tokens", "max_gap_s", b"max_gap_s", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cold", b"cold", "coordinator_id", b"coordinator_id", "fingerprint", b"fingerprint", "images", b"images", "kin", b"kin", "last_turn_tokens", b"last_turn_tokens", "max_gap_s", b"max_gap_s", "max_hold_s", b"max_hold_s", "priority", b"priority", "prompt", b"prompt", "request_id", b"request_id", "source_address", b"source_address", "waited_s", b"waited_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -759,6 +797,8 @@ class DecodeRequest(_message.Message):
     OPEN_FIELD_NUMBER: _builtins.int
     PREFILL_HERE_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
+    STAY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___DecodeOpen:
         """First, and once."""
@@ -771,18 +811,28 @@ class DecodeRequest(_message.Message):
     def commit(self) -> Global___Commit:
         """The receipt was verified: the received pages may now serve other requests."""
 
+    @_builtins.property
+    def move(self) -> Global___Move:
+        """Hand this stream to another worker's lease, which was opened as `moving`. Answered by `moved` or `move_failed`."""
+
+    @_builtins.property
+    def stay(self) -> Global___Stay:
+        """The receiver's receipt was not good: go on here after `moved`."""
+
     def __init__(
         self,
         *,
         open: Global___DecodeOpen | None = ...,
         prefill_here: Global___PrefillHere | None = ...,
         commit: Global___Commit | None = ...,
+        move: Global___Move | None = ...,
+        stay: Global___Stay | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "commit", b"commit", "open", b"open", "prefill_here", b"prefill_here"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "commit", b"commit", "move", b"move", "open", b"open", "prefill_here", b"prefill_here", "stay", b"stay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "commit", b"commit", "open", b"open", "prefill_here", b"prefill_here"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "commit", b"commit", "move", b"move", "open", b"open", "prefill_here", b"prefill_here", "stay", b"stay"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "prefill_here", "commit"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["open", "prefill_here", "commit", "move", "stay"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -806,9 +856,14 @@ class DecodeOpen(_message.Message):
     PROMPT_TAIL_FIELD_NUMBER: _builtins.int
     MIROSTAT_MU_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    FEED_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    MOVING_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     max_tokens: _builtins.int
-    """Counts `accepted` too."""
+    """Counts `accepted` too. With zero the prompt's state is only cached, and `committed` ends the work: at once if
+    `local`, else after Commit.
+    """
     logprobs: _builtins.int
     grammar: _builtins.str
     local: _builtins.bool
@@ -819,6 +874,15 @@ class DecodeOpen(_message.Message):
     """That of the last token in `accepted`."""
     prompt_logprobs: _builtins.int
     """With `local`: evaluate the whole prompt, and report its logprobs with this many alternatives before any token."""
+    feed: _builtins.bytes
+    """If the worker has this feed open, every event from the grant on goes there, under the number `stream`, and none
+    to this call. A refusal still comes in this call.
+    """
+    stream: _builtins.int
+    moving: _builtins.bool
+    """The state will come from a worker that is still generating this answer. It covers the prompt, `accepted` and
+    whatever that worker generates until it pauses. The receipt and the tokens go on from there.
+    """
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
@@ -854,10 +918,13 @@ class DecodeOpen(_message.Message):
         prompt_tail: _abc.Iterable[_builtins.int] | None = ...,
         mirostat_mu: _builtins.float | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        feed: _builtins.bytes = ...,
+        stream: _builtins.int = ...,
+        moving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "prompt_logprobs", b"prompt_logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mirostat_mu", b"mirostat_mu", "prompt_logprobs", b"prompt_logprobs", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "feed", b"feed", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mirostat_mu", b"mirostat_mu", "moving", b"moving", "prompt_logprobs", b"prompt_logprobs", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "stream", b"stream", "window", b"window", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -873,6 +940,44 @@ class DecodeOpen(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___DecodeOpen: _TypeAlias = DecodeOpen  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    GRANT_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    @_builtins.property
+    def grant(self) -> Global___Grant: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        grant: Global___Grant | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "grant", b"grant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015
+
+@_typing.final
+class Stay(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stay: _TypeAlias = Stay  # noqa: Y015
 
 @_typing.final
 class PrefillHere(_message.Message):
@@ -917,6 +1022,9 @@ class DecodeResponse(_message.Message):
     COMMITTED_FIELD_NUMBER: _builtins.int
     PULLED_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    MOVE_FAILED_FIELD_NUMBER: _builtins.int
+    SENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -939,6 +1047,20 @@ class DecodeResponse(_message.Message):
     def pulled(self) -> Global___Sent: ...
     @_builtins.property
     def prompt_logprobs(self) -> Global___PromptLogprobs: ...
+    @_builtins.property
+    def moved(self) -> Global___Manifest:
+        """The receiver took the state of the prompt and of every token sent so far. The stream is paused until Stay, or
+        the end of the call.
+        """
+
+    @_builtins.property
+    def move_failed(self) -> Global___Fault:
+        """The stream goes on here, with nothing lost. The receiver's lease must be ended, and its tokens dropped."""
+
+    @_builtins.property
+    def sent(self) -> Global___Sent:
+        """State that has reached the receiver of a move."""
+
     def __init__(
         self,
         *,
@@ -951,12 +1073,15 @@ class DecodeResponse(_message.Message):
         committed: Global___Committed | None = ...,
         pulled: Global___Sent | None = ...,
         prompt_logprobs: Global___PromptLogprobs | None = ...,
+        moved: Global___Manifest | None = ...,
+        move_failed: Global___Fault | None = ...,
+        sent: Global___Sent | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled", "prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled", "prompt_logprobs", "moved", "move_failed", "sent"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1147,6 +1272,83 @@ class Tokens(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tokens: _TypeAlias = Tokens  # noqa: Y015
+
+@_typing.final
+class FeedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEED_FIELD_NUMBER: _builtins.int
+    feed: _builtins.bytes
+    """Chosen at random by the caller, for DecodeOpen to name."""
+    def __init__(
+        self,
+        *,
+        feed: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed", b"feed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeedRequest: _TypeAlias = FeedRequest  # noqa: Y015
+
+@_typing.final
+class FeedResponse(_message.Message):
+    """Each stream's events and tokens keep their order, if `events` are read before `tokens`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___StreamEvent]: ...
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
+    @_builtins.property
+    def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of `tokens`, whose it is."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___StreamEvent] | None = ...,
+        tokens: _abc.Iterable[Global___Token] | None = ...,
+        streams: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "streams", b"streams", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeedResponse: _TypeAlias = FeedResponse  # noqa: Y015
+
+@_typing.final
+class StreamEvent(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    stream: _builtins.int
+    @_builtins.property
+    def event(self) -> Global___DecodeResponse:
+        """Never `tokens`."""
+
+    def __init__(
+        self,
+        *,
+        stream: _builtins.int = ...,
+        event: Global___DecodeResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "stream", b"stream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamEvent: _TypeAlias = StreamEvent  # noqa: Y015
 
 @_typing.final
 class StateSummary(_message.Message):
@@ -1354,7 +1556,9 @@ class SectionHeader(_message.Message):
     digest: _builtins.bytes
     """XXH3-128 of the section's bytes."""
     tokens: _builtins.bytes
-    """Only for a page that runs on past what it shares with the receiver's prompt: its tokens, as little-endian int32."""
+    """Only for a page that runs on past what it shares with the receiver's prompt: its tokens, as little-endian int32.
+    In a move, that is each page past the receiver's `accepted`.
+    """
     def __init__(
         self,
         *,

@@ -94,6 +94,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.PoolResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.unary_stream(
+                '/kvrelay.v1.WorkerService/Feed',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.FeedRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.FeedResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -185,6 +190,14 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feed(self, request, context):
+        """Carries the events of many Decode calls, so that one step's tokens share a message. Its first response is empty,
+        and says that the feed is open. When it ends, for any reason, so do the Decode calls that use it, with UNAVAILABLE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -247,6 +260,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Pool,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolResponse.SerializeToString,
+            ),
+            'Feed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.FeedRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.FeedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -573,6 +591,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/Pool',
             kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.PoolResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/Feed',
+            kvrelay_dot_v1_dot_worker__pb2.FeedRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

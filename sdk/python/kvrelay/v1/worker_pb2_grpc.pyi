@@ -60,6 +60,10 @@ class WorkerServiceStub:
     """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing."""
     Pool: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]
     """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
+    Feed: _grpc.UnaryStreamMultiCallable[_worker_pb2.FeedRequest, _worker_pb2.FeedResponse]
+    """Carries the events of many Decode calls, so that one step's tokens share a message. Its first response is empty,
+    and says that the feed is open. When it ends, for any reason, so do the Decode calls that use it, with UNAVAILABLE.
+    """
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -93,6 +97,10 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Turns texts into the tokens that Pool takes. An over-long one is an error that names its index. Holds nothing."""
     Pool: _aio.UnaryUnaryMultiCallable[_worker_pb2.PoolRequest, _worker_pb2.PoolResponse]  # type: ignore[assignment]
     """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
+    Feed: _aio.UnaryStreamMultiCallable[_worker_pb2.FeedRequest, _worker_pb2.FeedResponse]  # type: ignore[assignment]
+    """Carries the events of many Decode calls, so that one step's tokens share a message. Its first response is empty,
+    and says that the feed is open. When it ends, for any reason, so do the Decode calls that use it, with UNAVAILABLE.
+    """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -195,5 +203,15 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.PoolResponse, _abc.Awaitable[_worker_pb2.PoolResponse]]:
         """Gives a vector for each input. The call holds one of the worker's slots, or is refused at once. Safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def Feed(
+        self,
+        request: _worker_pb2.FeedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.FeedResponse], _abc.AsyncIterator[_worker_pb2.FeedResponse]]:
+        """Carries the events of many Decode calls, so that one step's tokens share a message. Its first response is empty,
+        and says that the feed is open. When it ends, for any reason, so do the Decode calls that use it, with UNAVAILABLE.
+        """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
