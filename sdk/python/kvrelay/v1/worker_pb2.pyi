@@ -472,19 +472,13 @@ class PrepareResponse(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     LOOSENED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
-    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
-    BOS_TOKEN_FIELD_NUMBER: _builtins.int
-    EOS_TOKEN_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """For DecodeOpen; empty if the answer is free."""
     last_turn_tokens: _builtins.int
     """How many tokens come before the last user message of a chat; else zero."""
     text: _builtins.str
     """With `with_text`."""
-    chat_template: _builtins.str
-    """With `describe`."""
-    bos_token: _builtins.str
-    eos_token: _builtins.str
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -503,6 +497,10 @@ class PrepareResponse(_message.Message):
     def loosened(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For Trace.loosened."""
 
+    @_builtins.property
+    def description(self) -> _inference_pb2.DescribeModelResponse:
+        """With `describe`."""
+
     def __init__(
         self,
         *,
@@ -515,13 +513,11 @@ class PrepareResponse(_message.Message):
         images: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         loosened: _abc.Iterable[_builtins.str] | None = ...,
         text: _builtins.str = ...,
-        chat_template: _builtins.str = ...,
-        bos_token: _builtins.str = ...,
-        eos_token: _builtins.str = ...,
+        description: _inference_pb2.DescribeModelResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bos_token", b"bos_token", "chat_template", b"chat_template", "eos_token", b"eos_token", "grammar", b"grammar", "images", b"images", "last_turn_tokens", b"last_turn_tokens", "loosened", b"loosened", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "grammar", b"grammar", "images", b"images", "last_turn_tokens", b"last_turn_tokens", "loosened", b"loosened", "output", b"output", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
