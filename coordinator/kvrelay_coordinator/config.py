@@ -1,4 +1,4 @@
-"""A coordinator's settings. The command line's flags have the same names."""
+"""A coordinator's settings, each declared once: see kvrelay_common.settings."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,29 +6,71 @@ from typing import Literal
 from kvrelay.errors import ConfigurationError
 from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.security import Security
+from kvrelay_common.settings import ADDRESS, ADDRESSES, SECONDS, Parsed, items_of, setting, topic
 
 Route = Literal["auto", "remote", "local"]
+# The fewest tokens that a rotating window holds beside those that it keeps.
+MIN_RECENT_TOKENS = 16
+
+
+def _window(text: str) -> int:
+    if 0 != (size := int(text)) < MIN_RECENT_TOKENS:
+        raise ValueError(f"it must be 0 or at least {MIN_RECENT_TOKENS}")
+    return size
+
+
+@topic("Serving")
+class ListenConfig:
+    grpc: str = setting("127.0.0.1:50051", "Where to serve gRPC.", kind=ADDRESS)
+    operator_grpc: str | None = setting(None, "Where to serve gRPC to callers with a node's certificate.", kind=ADDRESS)
+
+
+@topic("Requests")
+class RequestConfig:
+    window: int = setting(
+        0, "The rotating window of a request that names none, in tokens. 0 is off.", kind=Parsed("n", _window)
+    )
+    keep: int = setting(4, "Leading tokens that a window keeps.", within=(0, None))
+    image_hosts: tuple[str, ...] = setting(
+        (),
+        "Hosts from which requests' images may be fetched, such as cdn.example.com,*.example.org:8443.",
+        kind=Parsed("host,...", items_of),
+    )
+
+
+@topic("Scheduling")
+class PlacementConfig:
+    route: Route = setting("auto", "Hand off when it pays, whenever possible, or never.")
+    max_gap_ms: int = setting(250, "The longest that other requests' prompts may pause a stream.", within=(1, None))
+    max_queue: int = setting(256, "Requests that may wait for a slot.", within=(0, None))
+    worker_wait: float = setting(30.0, "How long a request waits while no worker is up.", kind=SECONDS)
+    worker_timeout: float = setting(4.0, "Seconds of silence after which a worker counts as frozen.", within=(1, 3600))
+    max_failures: int = setting(
+        5, "Workers that a request may lose in a row, with no new token, before it is stopped.", within=(1, None)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class CoordinatorConfig:
-    workers: tuple[str, ...] = ()
+class FrontConfig(ListenConfig, RequestConfig, PlacementConfig):
+    """How requests are taken and placed: the settings that `kvrelay up` passes on to its coordinator."""
+
+
+@topic("Serving")
+class CoordinatorConfig(FrontConfig):
+    """All that one coordinator is told."""
+
+    workers: tuple[str, ...] = setting(
+        (), "Addresses, or DNS names that each stand for all their addresses. They may start later.", kind=ADDRESSES
+    )
+    http: str | None = setting(
+        None, "Where to serve the HTTP APIs, /metrics and the live page. By default, nowhere.", kind=ADDRESS
+    )
+    shutdown_grace: float = setting(
+        2.0, "Seconds that running requests get to finish after SIGTERM. New ones are refused at once.", kind=SECONDS
+    )
+    announce_when_ready: bool = setting(False, "Tell a supervisor the addresses once all workers are up.", hidden=True)
     etcd: EtcdConfig | None = None
     security: Security = field(default_factory=Security)
-    grpc: str = "127.0.0.1:50051"
-    http: str | None = None
-    operator_grpc: str | None = None
-    announce_when_ready: bool = False
-    route: Route = "auto"
-    max_gap_ms: int = 250
-    max_queue: int = 256
-    worker_wait: float = 30.0
-    worker_timeout: float = 4.0
-    max_failures: int = 5
-    shutdown_grace: float = 2.0
-    window: int = 0
-    keep: int = 4
-    image_hosts: tuple[str, ...] = ()
 
     def check(self) -> None:
         """Raises ConfigurationError if the coordinator would be open to more people than its operator meant."""

@@ -8,9 +8,9 @@ import click
 
 from kvrelay._credentials import CA_FILE, CERT_FILE, KEY_FILE
 from kvrelay_cli import display, options
-from kvrelay_cli.options.base import items_of
 from kvrelay_common import certificates
 from kvrelay_common.certificates import Identity
+from kvrelay_common.settings import items_of
 
 _CA_KEY_FILE = "ca.key"
 _SECRET_FILES = {"cluster.token": "for --cluster-token-file", "api.key": "for --api-key-file"}
@@ -63,7 +63,7 @@ def _make(out: Path, nodes: dict[Path, list[str]], days: int) -> list[tuple[Path
     return made
 
 
-@click.command("certs")
+@options.command("certs")
 @click.argument("nodes", metavar="NODE...", nargs=-1, required=True, type=options.Parsed("host,...", _hosts))
 @options.flag("--out", "The folder. An authority that is there is used again.", metavar="DIR", default="certs")
 @options.flag(

@@ -75,7 +75,7 @@ def _summary(report: "Report", settings: Settings) -> str:
     return "\n\n".join([display.table(faults), display.table(memory), display.table(totals), verdict])
 
 
-@click.command("chaos")
+@options.command("chaos")
 @options.flag("--seed", "Decides the requests and the faults. By default, random.", type=int)
 @options.flag("--duration", "Go on for at least this long.", type=options.SECONDS, default=Settings.duration)
 @options.flag("--requests", "Go on until this many requests have ended.", type=_COUNT, default=Settings.requests)

@@ -127,10 +127,15 @@ def _follow_script(chat: _Chat) -> None:
         raise click.ClickException("the input is not UTF-8 text") from None
 
 
-@click.command("chat")
+@options.command("chat")
 @security.connected
 @options.sampling
 def command(client: Client, system: str | None, **settings: Any) -> None:
-    """Talk to the model. Each line of piped input is one turn."""
+    """Talk to the model. Each line of piped input is one turn.
+
+    \b
+    Example:
+      kvrelay chat --system "Answer in French."
+    """
     client.models()  # fail before anyone has typed a question
     (_converse if sys.stdin.isatty() else _follow_script)(_Chat(client, system, settings))

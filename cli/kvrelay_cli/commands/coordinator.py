@@ -13,29 +13,19 @@ from kvrelay_common.security import Security
 from kvrelay_coordinator.config import CoordinatorConfig
 
 
-@click.command("coordinator")
-@options.flag(
-    "--workers",
-    "Addresses, or DNS names that each stand for all their addresses. They may start later.",
-    type=options.ADDRESSES,
-)
-@options.flag(
-    "--http", "Where to serve the HTTP APIs, /metrics and the live page. By default, nowhere.", type=options.ADDRESS
-)
-@options.flag(
-    "--shutdown-grace",
-    "Seconds that running requests get to finish after SIGTERM. New ones are refused at once.",
-    type=options.SECONDS,
-    default=CoordinatorConfig.shutdown_grace,
-)
-@options.routing
+@options.command("coordinator")
+@options.flags_of(CoordinatorConfig)
 @security.front
 @security.node
 @security.etcd
-@click.option("--announce-when-ready", is_flag=True, hidden=True)
 @options.server
 def command(log_level: str, log_format: str, supervised: bool, **values: Any) -> None:
-    """Run a coordinator, which takes clients' requests to the workers."""
+    """Run a coordinator, which takes clients' requests to the workers.
+
+    \b
+    Example:
+      kvrelay coordinator --workers 10.0.0.1:50061,10.0.0.2:50061 --http 127.0.0.1:8080 --tls-dir certs/front
+    """
     from kvrelay_coordinator.server import serve
 
     if not values["workers"] and not values["etcd"]:

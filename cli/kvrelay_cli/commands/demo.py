@@ -8,7 +8,7 @@ from kvrelay_cli.sample import QUESTION, sample_messages
 from kvrelay_worker import models
 
 
-@click.command("demo")
+@options.command("demo")
 @options.model
 def command(model: str) -> None:
     """Start a cluster on this machine, and show one handoff."""

@@ -22,7 +22,7 @@ def _route(worker: str, coordinators: tuple[str, ...] | None) -> tuple[tuple[str
     return coordinators or (CoordinatorConfig.grpc,), worker
 
 
-@click.command("drain")
+@options.command("drain")
 @click.argument("worker")
 @options.flag(
     "--grpc",
@@ -37,7 +37,12 @@ def _route(worker: str, coordinators: tuple[str, ...] | None) -> tuple[tuple[str
 def command(
     worker: str, grpc: tuple[str, ...] | None, grace: float, undo: bool, timeout: float, as_json: bool, **values: Any
 ) -> None:
-    """Empty WORKER, an id or an address: its requests go on elsewhere, and it takes no more."""
+    """Empty WORKER, an id or an address: its requests go on elsewhere, and it takes no more.
+
+    \b
+    Example:
+      kvrelay drain decode-0 --grace 30
+    """
     addresses, name = _route(worker, grpc)
     try:
         with Client(addresses, **security.take_credentials(values)) as client:

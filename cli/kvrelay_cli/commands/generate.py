@@ -34,7 +34,7 @@ def _as_json(completion: Completion) -> dict[str, Any]:
     return result
 
 
-@click.command("generate")
+@options.command("generate")
 @click.argument("prompt")
 @security.connected
 @options.raw
@@ -47,7 +47,12 @@ def _as_json(completion: Completion) -> dict[str, Any]:
 def command(
     prompt: str, client: Client, raw: bool, system: str | None, trace: bool, as_json: bool, **values: Any
 ) -> None:
-    """Stream the answer to PROMPT. A PROMPT of - is read from standard input."""
+    """Stream the answer to PROMPT. A PROMPT of - is read from standard input.
+
+    \b
+    Example:
+      kvrelay generate "Name three rivers." --temperature 0 --trace
+    """
     values |= prompt_arguments(prompt, raw, system)
     bar = display.ProgressBar()
     with client.stream(on_progress=None if as_json else bar, **values) as stream:

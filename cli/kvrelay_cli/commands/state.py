@@ -8,6 +8,7 @@ import click
 from kvrelay import Client, StateInfo, inspect_state
 from kvrelay_cli import display, options
 from kvrelay_cli.options import security
+from kvrelay_cli.options.base import Command
 from kvrelay_cli.prompt import prompt_arguments
 
 
@@ -32,7 +33,7 @@ def command() -> None:
     """Save a prompt's state to a file, and load it into any compatible cluster."""
 
 
-@command.command()
+@command.command(cls=Command)
 @click.argument("file", type=click.Path())
 @click.argument("prompt")
 @security.connected
@@ -56,7 +57,7 @@ def save(
     )
 
 
-@command.command()
+@command.command(cls=Command)
 @click.argument("file", type=click.Path())
 @security.connected
 @options.as_json
@@ -67,7 +68,7 @@ def load(file: str, client: Client, as_json: bool) -> None:
     click.echo(json.dumps(dataclasses.asdict(loaded)) if as_json else display.printable(summary))
 
 
-@command.command()
+@command.command(cls=Command)
 @click.argument("file", type=click.Path())
 @options.as_json
 def inspect(file: str, as_json: bool) -> None:

@@ -1,6 +1,5 @@
 """kvrelay up"""
 
-import dataclasses
 import json
 import logging
 import secrets
@@ -20,8 +19,9 @@ from kvrelay_common.logs import start_logging
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.process import on_supervisor_exit
 from kvrelay_common.security import OPTIONS, Security
-from kvrelay_coordinator.config import CoordinatorConfig
+from kvrelay_coordinator.config import CoordinatorConfig, FrontConfig
 from kvrelay_worker import models
+from kvrelay_worker.config import ServingConfig
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,8 @@ def _metrics_addresses(first: str | None, count: int, settings: Security) -> lis
 def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
     roles = [("prefill", index) for index in range(prefill)] + [("decode", index) for index in range(decode)]
     threads = share_cores(usable_cores(), len(roles))
-    sizes = {name: f"{shared[name]}B" for name in options.SIZE_FLAGS}
     return {
-        f"{role}-{index}": {"role": role, "threads": count, "metrics": address, **shared, **sizes}
+        f"{role}-{index}": {"role": role, "threads": count, "metrics": address, **shared}
         for (role, index), count, address in zip(roles, threads, metrics, strict=True)
     }
 
@@ -71,24 +70,32 @@ def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, 
     return settings, flags, {name: value for name, value in flags.items() if not name.startswith("front_")}
 
 
-@click.command("up")
+_serving = options.under("Serving")
+
+
+@options.command("up")
 @options.model
-@options.flag("--prefill", "Prefill workers.", type=click.IntRange(0, 64), default=1)
-@options.flag("--decode", "Decode workers.", type=click.IntRange(1, 64), default=1)
-@options.flag(
+@_serving("--prefill", "Prefill workers.", type=click.IntRange(0, 64), default=1)
+@_serving("--decode", "Decode workers.", type=click.IntRange(1, 64), default=1)
+@_serving(
     "--http",
     "Where to serve the HTTP APIs, /metrics and the live page.",
     type=_OPTIONAL_ADDRESS,
     default="127.0.0.1:8080",
 )
-@options.flag("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
-@options.routing
-@options.engine
+@_serving("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
+@options.flags_of(ServingConfig)
+@options.flags_of(FrontConfig)
 @security.front
 @security.node
 @options.server
 def command(prefill: int, decode: int, log_level: str, log_format: str, supervised: bool, **values: Any) -> None:
-    """Run a coordinator and workers on this machine, until Ctrl-C."""
+    """Run a coordinator and workers on this machine, until Ctrl-C.
+
+    \b
+    Example:
+      kvrelay up --model hf:ggml-org/gemma-3-1b-it-GGUF:Q8_0 --ctx 32768 --http 127.0.0.1:8080
+    """
     start_logging(log_level, "up", log_format)
     logs = {"log_level": log_level, "log_format": log_format}
     stop = threading.Event()
@@ -96,8 +103,8 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
     values = options.given(values)
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
-    names = {field.name for field in dataclasses.fields(CoordinatorConfig)}
-    coordinator = {name: values.pop(name) for name in names & values.keys()} | logs
+    coordinator = options.passed_on(CoordinatorConfig, values) | logs
+    serving = {"model": values["model"], **options.passed_on(ServingConfig, values)}
     # Fail before any model is loaded, and download it once rather than in each worker.
     fronts: dict[str, Any] = {
         front: coordinator[front] for front in coordinator.keys() & {"grpc", "http", "operator_grpc"}
@@ -105,14 +112,14 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     CoordinatorConfig(security=settings, **fronts).check()
     for front in fronts:
         bind(coordinator[front]).close()
-    metrics = _metrics_addresses(values.pop("metrics", None), prefill + decode, settings)
+    metrics = _metrics_addresses(values.get("metrics"), prefill + decode, settings)
     models.weights_digest(models.resolve(values["model"]))
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stop.set())
     # Even on loopback, a client must not get past its key by calling a worker.
     token = settings.node.token or (secrets.token_urlsafe() if settings.keys and not settings.mutual else None)
-    workers = _workers(prefill, decode, metrics, {**values, **worker_flags, **logs, "cluster_token": token})
+    workers = _workers(prefill, decode, metrics, {**serving, **worker_flags, **logs, "cluster_token": token})
     coordinator |= {**coordinator_flags, "cluster_token": token, "api_key": settings.keys}
     with Supervisor(stop) as supervisor:
         addresses = supervisor.start(workers, coordinator)

@@ -11,11 +11,12 @@ import numpy as np
 
 from kvrelay import Client, Completion, WorkerStatus
 from kvrelay_cli import display, options
-from kvrelay_cli.options import llama, security
+from kvrelay_cli.options import security
 from kvrelay_cli.pairs import TOP_TOKENS, Pair, compare_pairs
 from kvrelay_cli.sample import sample_messages
 from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
+from kvrelay_worker.config.engine import AdapterConfig
 from kvrelay_worker.models.adapters import Adapter, adapted_digest, resolve_adapters
 
 
@@ -106,10 +107,10 @@ def _show_pairs(pairs: Sequence[Pair], tolerance: float) -> None:
     click.echo(display.table(rows) if pairs else "there is no pair of workers to compare")
 
 
-@click.command("verify")
+@options.command("verify")
 @security.connected
 @options.flag("--model", "The model that the cluster serves. By default, the --model of one of its workers.")
-@llama.adapters
+@options.flags_of(AdapterConfig)
 @options.flag("--prompt", "Raw text to use in place of the built-in prompt of several pages.")
 @options.flag("--max-tokens", "Tokens to compare.", type=click.IntRange(1, 1024), default=32)
 @options.flag("--tolerance", "The largest mean difference that passes.", type=click.FloatRange(0), default=0.1)
@@ -128,7 +129,12 @@ def command(
     pairs: bool,
     as_json: bool,
 ) -> None:
-    """Compare logprobs through a running cluster with a local llama.cpp context, and between its workers."""
+    """Compare logprobs through a running cluster with a local llama.cpp context, and between its workers.
+
+    \b
+    Example:
+      kvrelay verify --grpc 10.0.0.1:50051 --no-local
+    """
     if not (local or pairs):
         raise click.UsageError("--no-local and --no-pairs leave nothing to compare")
     workers = sorted((w for w in client.status().workers if w.healthy), key=lambda w: w.role == "prefill")

@@ -1,41 +1,69 @@
-"""How flags are declared, and the kinds of value that they take."""
+"""Makes flags, by hand or from a server's declared settings, and commands whose --help lists them by topic."""
 
-import math
-import re
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
 
 from kvrelay._child import opposite
-from kvrelay_common.network import split_address
+from kvrelay_common.settings import SIZE, Repeatable, Setting, settings_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[F], F]
 
+_GENERAL = "Options"
 
-def flag(name: str, help: str, *declarations: str, **settings: Any) -> Decorator[Any]:
-    """A switch gets an opposite, as --no-exact, to overrule the environment or a file."""
-    variable = "KVRELAY_" + name.partition("/")[0].removeprefix("--").replace("-", "_").upper()
-    if settings.get("is_flag") and "/" not in name and "flag_value" not in settings:
+
+class _Flag(click.Option):
+    def __init__(self, *declarations: Any, topic: str, **option: Any) -> None:
+        super().__init__(*declarations, **option)
+        self.topic = topic
+        if isinstance(self.type, click.IntRange):
+            self.metavar = self.metavar or "N"
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        """Leaves out the range, which the error for a value outside it gives."""
+        return {name: text for name, text in super().get_help_extra(ctx).items() if name != "range"}
+
+
+class Command(click.Command):
+    """A command whose --help has a section for each topic, in the order in which the topics first appear."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                topics.setdefault(getattr(parameter, "topic", _GENERAL), []).append(record)
+        for title, records in topics.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=38)
+        formatter.write_paragraph()
+        formatter.write_text("Every flag has an environment variable: --api-key-file is KVRELAY_API_KEY_FILE.")
+
+
+def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """In place of `click.command`, for --help by topic."""
+    return click.command(name, cls=Command)
+
+
+def flag(name: str, help: str, *declarations: str, topic: str = _GENERAL, **option: Any) -> Decorator[Any]:
+    """A click option with its environment variable. A switch gets an opposite, as --no-exact, to overrule that."""
+    variable = "KVRELAY_" + name.removeprefix("--").replace("-", "_").upper()
+    if option.get("is_flag"):
         name += "/" + opposite(name)
-        settings.setdefault("show_default", bool(settings.get("default")))
-    settings.setdefault("show_default", True)
-    return click.option(name, *declarations, envvar=variable, show_envvar=True, help=help, **settings)
+    option.setdefault("show_default", not option.get("is_flag") or bool(option.get("default")))
+    return click.option(name, *declarations, cls=_Flag, topic=topic, envvar=variable, help=help, **option)
 
 
-def repeatable(name: str, help: str, *declarations: str, metavar: str, parse: Callable[[str], Any]) -> Decorator[Any]:
-    """A flag whose values, each a list that `parse` reads, add up to one tuple."""
-    kind = Parsed(metavar, parse)
-    kind.envvar_list_splitter = "\n"  # type: ignore[misc]  # not spaces, which a path may hold
-
-    def join(_context: click.Context, _option: click.Parameter, lists: Any) -> tuple[Any, ...]:
-        return tuple(item for items in lists for item in items)
-
-    return flag(name, help, *declarations, type=kind, multiple=True, callback=join)
+def under(topic: str) -> Callable[..., Decorator[Any]]:
+    """`flag` for one topic."""
+    return functools.partial(flag, topic=topic)
 
 
 def together(*decorators: Decorator[Any]) -> Decorator[Any]:
+    """Several flags as one decorator."""
+
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -44,44 +72,37 @@ def together(*decorators: Decorator[Any]) -> Decorator[Any]:
     return apply
 
 
-class Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in newer versions of click
-    """A value that `parse` reads, or refuses with a ValueError."""
-
-    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
-        self.name, self._parse = name, parse
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self._parse(value.strip()) if isinstance(value, str) else value
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
+def _join(_context: click.Context, _option: click.Parameter, lists: Any) -> tuple[Any, ...]:
+    return tuple(item for items in lists for item in items)
 
 
-def _address(text: str) -> str:
-    split_address(text)
-    return text
+def _written(setting: Setting, value: Any) -> Any:
+    """The value as its flag reads it back. Only a size differs, since a bare number would be MiB."""
+    if setting.kind is not SIZE or value is None:
+        return value
+    return f"{value}B" if value % 2**30 else f"{value >> 30}G"
 
 
-def items_of(text: str) -> list[str]:
-    if not (items := [item.strip() for item in text.split(",") if item.strip()]):
-        raise ValueError("the list is empty")
-    return items
+def _flag_of(setting: Setting) -> Decorator[Any]:
+    option: dict[str, Any] = {"is_flag": True} if setting.kind is click.BOOL else {"type": setting.kind}
+    if isinstance(setting.kind, Repeatable):
+        option |= {"multiple": True, "callback": _join}
+    elif setting.default not in (None, (), ""):
+        option["default"] = _written(setting, setting.default)
+    name = "--" + setting.name.replace("_", "-")
+    return flag(name, setting.help, *setting.aliases, setting.name, topic=setting.topic, **option | setting.option)
 
 
-def _size(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(?:i?b)?|(b))?", text, re.IGNORECASE)):
-        raise ValueError(f"{text!r} is not a size such as 512M or 8G")
-    unit = (match[2] or match[3] or "m").lower()
-    return int(float(match[1]) * 1024 ** "bkmgt".index(unit))
+def flags_of(config: type) -> Decorator[Any]:
+    """A flag for each setting of a config class."""
+    return together(*map(_flag_of, settings_of(config)))
 
 
-def _seconds(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise ValueError(f"{text!r} is not a time in seconds")
-    return float(text)
+def passed_on(config: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a command's values that are settings of `config`, in the form that a child process's flags take."""
+    return {each.name: _written(each, values[each.name]) for each in settings_of(config) if each.name in values}
 
 
-ADDRESS = Parsed("host:port", _address)
-ADDRESSES = Parsed("host:port,...", lambda text: tuple(dict.fromkeys(map(_address, items_of(text)))))
-SIZE = Parsed("size", _size)
-SECONDS = Parsed("seconds", _seconds)
+def given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's values without the flags that were left out, so that a config's own defaults apply."""
+    return {name: value for name, value in values.items() if value is not None}

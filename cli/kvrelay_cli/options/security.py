@@ -4,58 +4,63 @@ import functools
 from collections.abc import Callable
 from typing import Any, cast
 
+import click
+
 from kvrelay import Client, CredentialOptions
 from kvrelay_cli.options import coordinators
-from kvrelay_cli.options.base import ADDRESS, Decorator, flag, together
+from kvrelay_cli.options.base import together, under
 from kvrelay_common.etcd_config import EtcdConfig
 
-
-def _file(name: str, help: str) -> Decorator[Any]:
-    return flag(name, help, metavar="FILE")
-
+_security, _etcd = under("Security"), under("Discovery through etcd")
 
 _token = together(
-    flag("--cluster-token", "The secret that nodes and operators share."),
-    _file("--cluster-token-file", "A file that holds it."),
+    _security("--cluster-token", "The secret that nodes and operators share."),
+    _security("--cluster-token-file", "A file that holds it.", metavar="FILE"),
 )
 _tls = together(
-    flag("--tls-dir", "A folder with ca.crt, tls.crt and tls.key, as `kvrelay certs` makes.", metavar="DIR"),
-    _file("--tls-ca", "The authority that the other side's certificate must come from."),
-    _file("--tls-cert", "This side's certificate."),
-    _file("--tls-key", "Its key."),
-    flag("--tls-name", "The name that a called server's certificate must have. By default, its host as given."),
-    flag("--tls", "Call with TLS and the system's authorities. Any other --tls flag implies TLS.", is_flag=True),
+    _security("--tls-dir", "A folder with ca.crt, tls.crt and tls.key, as `kvrelay certs` makes.", metavar="DIR"),
+    _security("--tls-ca", "The authority that the other side's certificate must come from.", metavar="FILE"),
+    _security("--tls-cert", "This side's certificate.", metavar="FILE"),
+    _security("--tls-key", "Its key.", metavar="FILE"),
+    _security("--tls-name", "The name that a called server's certificate must have. By default, its host as given."),
+    _security("--tls", "Call with TLS and the system's authorities. Any other --tls flag implies TLS.", is_flag=True),
 )
 
 node = together(
     _token,
     _tls,
-    flag("--mutual-tls", "With an authority, workers ask callers for a certificate.", is_flag=True, default=True),
-    flag("--insecure", "Listen beyond loopback without credentials.", is_flag=True),
+    _security("--mutual-tls", "With an authority, workers ask callers for a certificate.", is_flag=True, default=True),
+    _security("--insecure", "Listen beyond loopback without credentials.", is_flag=True),
 )
 
 front = together(
-    flag("--api-key", "A key that clients may use. May be repeated.", multiple=True),
-    _file("--api-key-file", "A file with a key on each line."),
-    _file("--front-cert", "A certificate for --grpc and --http, in place of the node's."),
-    _file("--front-key", "Its key."),
-    flag("--operator-grpc", "Where to serve gRPC to callers with a node's certificate.", type=ADDRESS),
+    _security("--api-key", "A key that clients may use. May be repeated.", multiple=True),
+    _security("--api-key-file", "A file with a key on each line.", metavar="FILE"),
+    _security("--front-cert", "A certificate for --grpc and --http, in place of the node's.", metavar="FILE"),
+    _security("--front-key", "Its key.", metavar="FILE"),
 )
 
 etcd = together(
-    flag("--etcd", "Members of an etcd, in which workers list themselves.", metavar="[https://]HOST:PORT,..."),
-    flag("--etcd-prefix", "Clusters that share an etcd each need their own.", default=EtcdConfig.prefix),
-    _file("--etcd-ca", "The authority of etcd's certificate."),
-    _file("--etcd-cert", "A certificate to show to etcd."),
-    _file("--etcd-key", "Its key."),
-    flag("--etcd-user", "A user of etcd."),
-    flag("--etcd-password", "That user's password."),
-    _file("--etcd-password-file", "A file that holds it."),
+    _etcd("--etcd", "Members of an etcd, in which workers list themselves.", metavar="[https://]HOST:PORT,..."),
+    _etcd("--etcd-prefix", "Clusters that share an etcd each need their own.", default=EtcdConfig.prefix),
+    _etcd("--etcd-ca", "The authority of etcd's certificate.", metavar="FILE"),
+    _etcd("--etcd-cert", "A certificate to show to etcd.", metavar="FILE"),
+    _etcd("--etcd-key", "Its key.", metavar="FILE"),
+    _etcd("--etcd-user", "A user of etcd."),
+    _etcd("--etcd-password", "That user's password."),
+    _etcd("--etcd-password-file", "A file that holds it.", metavar="FILE"),
+)
+
+etcd_ttl = _etcd(
+    "--etcd-ttl",
+    "Seconds that etcd lists a worker that has died.",
+    type=click.IntRange(2, 3600),
+    default=EtcdConfig.ttl_s,
 )
 
 _key = together(
-    flag("--api-key", "The key, if the server asks for one."),
-    _file("--api-key-file", "A file whose first key is used."),
+    _security("--api-key", "The key, if the server asks for one."),
+    _security("--api-key-file", "A file whose first key is used.", metavar="FILE"),
 )
 http_caller = together(_key, _tls)
 caller = together(_key, _token, _tls)

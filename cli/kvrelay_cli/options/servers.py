@@ -17,6 +17,6 @@ server = together(
     ),
     flag("--log-level", "The least that is logged.", type=click.Choice(["debug", "info", "warning"]), default="info"),
     flag("--log-format", "Lines of text, or of JSON.", type=click.Choice(list(FORMATS)), default="text"),
-    flag("--metrics-key-file", "A file of keys that open /metrics and nothing else.", metavar="FILE"),
+    flag("--metrics-key-file", "A file of keys that open /metrics and nothing else.", topic="Security", metavar="FILE"),
     click.option("--supervised", is_flag=True, hidden=True),
 )
