@@ -23,10 +23,30 @@ def _window(text: str) -> int:
 class ListenConfig:
     grpc: str = setting("127.0.0.1:50051", "Where to serve gRPC.", kind=ADDRESS)
     operator_grpc: str | None = setting(None, "Where to serve gRPC to callers with a node's certificate.", kind=ADDRESS)
+    cors_origins: tuple[str, ...] = setting(
+        (),
+        "Origins whose web pages may call the HTTP API, such as https://chat.example.com, or * for all. By default, "
+        "pages on this machine and desktop apps. localhost: only the coordinator's own page.",
+        kind=Parsed("origin,...", items_of),
+    )
 
 
 @topic("Requests")
 class RequestConfig:
+    strict_models: bool = setting(
+        False,
+        "Refuse a request for a name that no model has. Otherwise a cluster of one model answers to any name, except "
+        "those of other models that it has served.",
+    )
+    n_predict: int = setting(
+        -1,
+        "The most tokens of an answer: the default for max_tokens, and a cap on it. -1 is no limit.",
+        "--predict",
+        "-n",
+        within=(-1, 2**31 - 1),
+    )
+    seed: int = setting(-1, "The seed of a request that gives none. -1 is random.", "-s", within=(-1, 2**63 - 1))
+    prefill_assistant: bool = setting(False, "A chat that ends with the assistant's message goes on from it.")
     window: int = setting(
         0, "The rotating window of a request that names none, in tokens. 0 is off.", kind=Parsed("n", _window)
     )

@@ -57,6 +57,9 @@ class OffloadConfig:
         kind=Parsed("n", parsers.layer_count),
     )
     device: tuple[str, ...] = setting((), "The GPUs to use, such as CUDA0,CUDA1.", "-dev", kind=NAMES)
+    split_mode: Literal["none", "layer", "row", "tensor"] = setting(
+        "layer", "How several GPUs share the model. With tensor, they all work on every layer.", "-sm"
+    )
     tensor_split: tuple[float, ...] = setting(
         (), "Each GPU's share of the layers, such as 3,1.", "-ts", kind=Parsed("share,...", parsers.shares)
     )
@@ -70,6 +73,7 @@ class OffloadConfig:
         "-ot",
         kind=Repeatable("pattern=device,...", parsers.overrides),
     )
+    kv_offload: bool = setting(True, "Keep each layer's state on its GPU, and not in RAM.", "-kvo/-nkvo")
     mmap: bool = setting(True, "Map the model's file, in place of reading it.")
     mlock: bool = setting(False, "Keep the weights in RAM.")
     load_mode: str | None = setting(None, "In place of --no-mmap and --mlock.", "-lm", kind=click.Choice(LOAD_MODES))
@@ -80,6 +84,18 @@ class OffloadConfig:
         4096, "The fewest tokens for a request that --fit may choose.", "-fitc", within=(2, _MOST_TOKENS)
     )
     fit_target: int = setting(1024, "MiB that --fit leaves free on each GPU.", "-fitt", within=(0, None))
+    fit_share: int = setting(
+        1, "Workers that share these GPUs: the pool grows into only that share of each.", within=(1, 128), default=None
+    )
+
+
+@topic("Embeddings and rerank")
+class EmbeddingConfig:
+    embedding: bool = setting(False, "Serve embeddings from a decoder model. An encoder needs no flag.", "--embeddings")
+    reranking: bool = setting(False, "Score documents against a query.", "--rerank")
+    pooling: Literal["none", "mean", "cls", "last", "rank"] | None = setting(
+        None, "How the tokens' vectors become one. By default, as the model says."
+    )
 
 
 @topic("RoPE, where it should differ from the model's")
@@ -106,5 +122,5 @@ class AdapterConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(ContextConfig, OffloadConfig, RopeConfig, AdapterConfig):
+class EngineConfig(ContextConfig, OffloadConfig, EmbeddingConfig, RopeConfig, AdapterConfig):
     """All that loading a model needs to be told."""

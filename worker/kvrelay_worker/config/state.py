@@ -19,6 +19,7 @@ class StateConfig:
     )
     checkpoints: int = setting(8, "The most checkpoints inside a prompt.", within=(0, None))
     zstd: Literal["auto", "on", "off"] = setting("auto", "Compress sent state.")
+    shared_memory: bool = setting(True, "Hand state to workers of this host through shared memory.")
     state_group: str | None = setting(
         None, "Workers with other quantizations of the model may hand off to those of the same group."
     )
