@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import shutil
 
 import numpy as np
 import pytest
@@ -95,6 +96,34 @@ def test_a_full_disk_costs_only_caching(tmp_path, monkeypatch, caplog):
     assert (cache.disk_bytes > 3 * PAGE_BYTES, caplog.text.count("No space left")) == (True, 1)
 
 
+EMPTYINGS = {
+    "the_whole_folder": shutil.rmtree,
+    "its_contents": lambda root: shutil.rmtree(root / "both-0"),
+    "every_file": lambda root: [path.unlink() for path in (root / "both-0").iterdir()],
+    "the_cache_files": lambda root: [path.unlink() for path in root.rglob("*.kvc")],
+}
+
+
+@pytest.mark.parametrize("emptying", EMPTYINGS)
+def test_an_emptied_folder_fills_again(tmp_path, emptying):
+    root = tmp_path / "cache"
+    cache = Cache(room_for(20), Disk(root, "both", room_for(20)))
+    store(cache, chain(1), 3)
+    wait_until(lambda: len(list(root.rglob("*.kvc"))) == 3, "the writes")
+    EMPTYINGS[emptying](root)
+    with cache._lock:  # so that the sweep for deleted files comes after all of these
+        store(cache, chain(1), 4)
+        store(cache, chain(2), 2)
+    wait_until(lambda: len(list(root.rglob("*.kvc"))) == 6, "the new pages and the old ones that were used again")
+    cache.close(30)
+    shutil.copytree(root, tmp_path / "copy")
+    restarted = Cache(0, Disk(tmp_path / "copy", "both", room_for(20)))
+    assert [pages(restarted, chain(1)), pages(restarted, chain(2))] == [4, 2]
+    assert restarted.disk_bytes == cache.disk_bytes
+    Disk(root, "both", room_for(20))
+    assert (root / "both-1").exists()  # the first worker has locked its part again
+
+
 def test_the_format_of_version_1_still_opens(tmp_path):
     section = Section.of(PAGE, Chain(b"F", "", [7, 8]), 2, np.frombuffer(b"state", np.uint8))
     path = tmp_path / files.name_of(section.header)
@@ -122,7 +151,7 @@ DAMAGE = {
     "other_version": lambda path: flip(path, 9),
     "header": lambda path: flip(path, 100),
     "data": lambda path: flip(path, -100),
-    "half_written": lambda path: path.rename(path.with_suffix(files.DRAFT_SUFFIX)),
+    "half_written": lambda path: path.rename(path.with_suffix(files.UNFINISHED_SUFFIX)),
 }
 
 
@@ -153,7 +182,7 @@ def test_a_bad_file_is_a_miss(rig, tiny, tmp_path):
         assert (answer.trace.cached_tokens, reasons(answer)) == ((0, ["cache_damaged"]) if found_late else (256, []))
         assert pair.checked(prompt, cache_salt=kind).trace.cached_tokens == 700
     assert (folder / "notes.txt").exists()
-    assert not list(folder.glob(f"*{files.DRAFT_SUFFIX}"))
+    assert not list(folder.glob(f"*{files.UNFINISHED_SUFFIX}"))
 
 
 def test_another_models_files_are_a_miss(rig, tiny, tmp_path):

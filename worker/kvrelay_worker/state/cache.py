@@ -34,11 +34,15 @@ class _Verdict(Enum):
 
 @dataclass(eq=False)
 class Staging:
+    """Sections from a peer that wait for the verdict on their restore."""
+
     sections: dict[SectionId, Section] = field(default_factory=dict)
     verdict: _Verdict = _Verdict.PENDING
 
 
 class Cache:
+    """Keeps sections by their keys, and finds the longest state that they can rebuild for a prompt."""
+
     def __init__(self, ram_bytes: int, disk: Disk | None = None) -> None:
         self._lock = threading.RLock()
         self._ram, self._disk = Tree(ram_bytes, _PYTHON_OBJECT_BYTES), disk
@@ -52,7 +56,7 @@ class Cache:
             disk.on_failure = self._drop_from_disk
 
     def close(self, timeout_s: float) -> None:
-        """Blocks while writes are finished."""
+        """Finishes the writes to disk, which blocks."""
         if self._disk:
             self._disk.close(timeout_s)
 
@@ -65,6 +69,7 @@ class Cache:
         return self._disk.tree.used_bytes if self._disk else 0
 
     def match(self, chain: Chain, n_tokens: int, reuse: Reuse) -> Hit:
+        """The longest state for the first `n_tokens`, which then counts as used."""
         with self._lock:
             return self._used(matching.match(self._trees, chain, n_tokens, reuse))
 
@@ -83,7 +88,7 @@ class Cache:
         return hit
 
     def get(self, kind: Kind, key: bytes) -> Section | None:
-        """From RAM only."""
+        """The section, if it is in RAM."""
         return self._sections.get((kind, key))
 
     def find(self, kind: Kind, key: bytes) -> Header | None:
@@ -91,7 +96,7 @@ class Cache:
             return matching.find(self._trees, kind, key)
 
     def read(self, headers: Iterable[Header]) -> AsyncIterator[Section]:
-        """What is in RAM now is safe from eviction. The rest is read as it is asked for, and may raise a Fault."""
+        """Gives the sections in order. Those in RAM now are safe from eviction; one on disk may raise a Fault."""
         sources = deque(self._sections.get(id_of(header), header) for header in headers)
 
         async def sections() -> AsyncIterator[Section]:
@@ -111,13 +116,14 @@ class Cache:
             raise Fault(Reason.CACHE_DAMAGED, f"cannot read {header}: {error}") from None
 
     def would_keep(self, chain: Chain, n_tokens: int, staging: Staging | None = None) -> bool:
-        """False if the pages before it are gone, so that exporting the section would be wasted."""
+        """Whether a section that ends there is worth exporting. It is not if the pages before it are gone."""
         parent = chain.key(page_start(n_tokens))
         with self._lock:
             staged = staging is not None and (PAGE, parent) in staging.sections
             return staged or any(tree.reaches(parent, n_tokens) for tree in self._trees)
 
     def put(self, section: Section, staging: Staging | None = None) -> None:
+        """Stores a section in both tiers, or in `staging` until its verdict. One that has no room is dropped."""
         header = section.header
         with self._lock:
             cost = self._ram.cost(header)
@@ -133,7 +139,7 @@ class Cache:
             self._forget(self._ram.shrink(self._staged_bytes))
 
     def settle(self, staging: Staging, *, publish: bool) -> None:
-        """The first verdict stands."""
+        """Publishes or discards the staged sections. The first verdict stands."""
         with self._lock:
             if staging.verdict is not _Verdict.PENDING:
                 return
@@ -144,7 +150,7 @@ class Cache:
                 self.put(section, staging)
 
     def evict(self, keys: Iterable[bytes]) -> None:
-        """From both tiers, with all that comes after them."""
+        """Drops the sections with these keys from both tiers, with all that comes after them."""
         with self._lock:
             for key in keys:
                 for kind in (PAGE, CHECKPOINT, LOGITS):

@@ -5,13 +5,13 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import xxhash
 
 from kvrelay_common.pages import PAGE_TOKENS, Position, page_start
+from kvrelay_worker.state import buffers
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Section
 
-SUFFIX, DRAFT_SUFFIX = ".kvc", ".kvc-draft"
+SUFFIX, UNFINISHED_SUFFIX = ".kvc", ".kvc-draft"
 _MAGIC, _VERSION = b"KVRCACHE", 1
 # Magic, version, kind, n_tokens, next_pos, length, key, parent, digest.
 _FIXED = struct.Struct("<8sIIIIQ16s16s16s")
@@ -24,19 +24,19 @@ def name_of(header: Header) -> str:
 
 
 def write(folder: Path, section: Section) -> None:
-    """Without fsync: a file that a power cut tears fails its checks, and is a miss like any other."""
+    """Writes a section's file. There is no fsync: a file that a power cut tears fails its checks, and is a miss."""
     h = section.header
     front = _FIXED.pack(_MAGIC, _VERSION, h.kind, h.n_tokens, h.next_pos, h.length, h.key, h.parent, h.digest) + h.tail
     path = folder / name_of(h)
-    draft = path.with_suffix(DRAFT_SUFFIX)
+    unfinished = path.with_suffix(UNFINISHED_SUFFIX)
     try:
         # Prompts can be read back from these files.
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(unfinished, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(front + xxhash.xxh3_64_digest(front))
             file.write(section.data.data)
-        draft.replace(path)
+        unfinished.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def _read_header(file: BinaryIO, name: str) -> Header:
@@ -56,16 +56,16 @@ def _read_header(file: BinaryIO, name: str) -> Header:
 
 
 def read_header(path: Path) -> Header:
-    """Raises OSError or ValueError."""
+    """Reads and checks a file's header. Raises OSError or ValueError."""
     with path.open("rb") as file:
         return _read_header(file, path.name)
 
 
 def read(path: Path) -> Section:
-    """Raises OSError or ValueError. The data's digest is checked where all state is: in the restore."""
+    """Reads a section, whose digest the restore will check. Raises OSError or ValueError."""
     with path.open("rb") as file:
         header = _read_header(file, path.name)
-        data = np.empty(header.length, np.uint8)
+        data = buffers.take(header.length)
         if file.readinto(data.data) != header.length:
             raise ValueError("it has the wrong length")
         return Section(header, data)

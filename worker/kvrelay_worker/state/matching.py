@@ -11,6 +11,8 @@ from kvrelay_worker.state.tree import Tree
 
 @dataclass(frozen=True)
 class Reuse:
+    """What a worker's model and settings allow a prefill to start from."""
+
     needs_checkpoint: bool
     # With `exact`, only what a cold run would have computed in the very same batches.
     exact: bool
@@ -33,6 +35,7 @@ def find(trees: Sequence[Tree], kind: Kind, key: bytes) -> Header | None:
 
 
 def shared_pages(trees: Sequence[Tree], chain: Chain, n_tokens: int) -> Hit:
+    """The cached pages that match the first `n_tokens` furthest. The last may part from them halfway."""
     pages: list[Header] = []
     shared = 0
     while shared < n_tokens and shared % PAGE_TOKENS == 0:
@@ -46,7 +49,10 @@ def shared_pages(trees: Sequence[Tree], chain: Chain, n_tokens: int) -> Hit:
 
 
 def match(trees: Sequence[Tree], chain: Chain, n_tokens: int, reuse: Reuse) -> Hit:
-    """All `n_tokens` match only together with their own logits. Otherwise at least one is left to evaluate."""
+    """The longest state that the trees hold for the first `n_tokens`.
+
+    All of them match only together with their own logits. Otherwise at least one is left to evaluate.
+    """
     pages, shared, _ = shared_pages(trees, chain, n_tokens)
 
     def state_at(end: int, kinds: Sequence[Kind]) -> Hit | None:

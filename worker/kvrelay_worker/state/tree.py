@@ -35,6 +35,8 @@ def _shared_tokens(one: bytes, other: bytes) -> int:
 
 
 class Tree:
+    """The headers of one tier. Each hangs from the page before it, and goes when that page goes."""
+
     def __init__(self, limit_bytes: int, overhead_bytes: int) -> None:
         """`overhead_bytes` is what a section costs beyond its data and tokens."""
         self.limit_bytes, self.used_bytes = limit_bytes, 0
@@ -52,7 +54,7 @@ class Tree:
         return list(self._headers.values())
 
     def reaches(self, parent: bytes, n_tokens: int) -> bool:
-        """Whether a section could hang here."""
+        """Whether the pages before a section that ends at `n_tokens` are here, so that it could be added."""
         return self.limit_bytes > 0 and (n_tokens <= PAGE_TOKENS or (PAGE, parent) in self._headers)
 
     def closest_page(self, parent: bytes, tail: bytes) -> tuple[int, Header | None]:
@@ -69,13 +71,14 @@ class Tree:
         return list(self._children[parent].checkpoint_ends) if parent in self._children else []
 
     def touch(self, header: Header) -> None:
+        """Marks the section as used, and then the pages before it."""
         current = self._headers.get(id_of(header))
         while current:
             self._headers.move_to_end(id_of(current))
             current = self._headers.get((PAGE, current.parent))
 
     def add(self, header: Header, *, touch: bool = True) -> None:
-        """Replaces a section of the same id. Call `shrink` afterwards."""
+        """Adds a section, in place of any with the same id. Call `shrink` afterwards."""
         if old := self._headers.get(id_of(header)):
             self._unlink(old)
         self._headers[id_of(header)] = header
@@ -99,6 +102,7 @@ class Tree:
             self._headers.move_to_end(section)
 
     def shrink(self, reserved_bytes: int = 0) -> list[Header]:
+        """Evicts the least recently used until the rest fits the limit, and returns them."""
         evicted: list[Header] = []
         while self._headers and self.used_bytes + reserved_bytes > self.limit_bytes:
             evicted += self.remove(next(iter(self._headers.values())))

@@ -1,0 +1,59 @@
+"""Memory for sections' bytes, used again once a section is gone.
+
+The kernel takes longer to hand out fresh memory than llama.cpp takes to fill it.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from kvrelay_worker.engine.context import Blob
+
+# malloc keeps smaller blocks by itself, once `keep_freed_memory` has told it to.
+_MIN_POOLED_BYTES = 2 << 20
+_MAX_SPARE_BYTES = 256 << 20
+# glibc's names for mallopt's settings.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MAX_FREED_HEAP_BYTES = 32 << 20
+
+
+class Buffers:
+    """Hands out arrays, and takes each one's memory back when its last view is gone. Any thread may call it."""
+
+    def __init__(self, max_spare_bytes: int = _MAX_SPARE_BYTES) -> None:
+        self._max_spare_bytes = max_spare_bytes
+        # Oldest first. Reentrant, because the garbage collector may give memory back during `take`.
+        self._spare: deque[Blob] = deque()
+        self._lock = threading.RLock()
+
+    def take(self, n_bytes: int) -> Blob:
+        """An array of that length, which may still hold another section's bytes."""
+        if n_bytes < _MIN_POOLED_BYTES:
+            return np.empty(n_bytes, np.uint8)
+        with self._lock:
+            fitting = next((memory for memory in list(self._spare) if len(memory) == n_bytes), None)
+            self._spare = deque(memory for memory in list(self._spare) if memory is not fitting)
+        memory = np.empty(n_bytes, np.uint8) if fitting is None else fitting
+        # Through a memoryview, so that slices keep this array alive and not just `memory`.
+        blob: Blob = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(blob, self._keep, memory).atexit = False
+        return blob
+
+    def _keep(self, memory: Blob) -> None:
+        with self._lock:
+            self._spare.append(memory)
+            while sum(map(len, list(self._spare))) > self._max_spare_bytes:
+                self._spare.popleft()
+
+
+take = Buffers().take
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc to keep the memory of freed frames, which it would return to the kernel after each one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _MIN_POOLED_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, _MAX_FREED_HEAP_BYTES)
