@@ -13,6 +13,7 @@ from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_worker.engine.context import Blob
 from kvrelay_worker.state.sections import LOGITS, Section, digest_of
 from kvrelay_worker.transfer.frames import Encoder
+from kvrelay_worker.transfer.shared import Segment
 
 FRAME_FAULTS = (
     "flipped_bit",
@@ -35,7 +36,7 @@ _FRAMES_PER_DAMAGED_SECTION = 3
 
 
 def _with_data(section: Section, data: Blob) -> Section:
-    return Section(replace(section.header, length=len(data), digest=digest_of(data)), data)
+    return Section(replace(section.header, length=len(data), digesting=digest_of(data)), data)
 
 
 def _repack(frame: wpb.TransferRequest, payload: bytes) -> None:
@@ -50,7 +51,9 @@ class FaultyEncoder(Encoder):
         self._sections = 0
         self._late: list[wpb.TransferRequest] = []
 
-    def frames(self, section: Section, op: wpb.Op.ValueType, *, compress: bool) -> Iterator[wpb.TransferRequest]:
+    def frames(
+        self, section: Section, op: wpb.Op.ValueType, *, compress: bool, segment: Segment | None = None
+    ) -> Iterator[wpb.TransferRequest]:
         if not self._sections:
             self._taken = self._switchboard.take(*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)
         self._sections += 1
@@ -62,7 +65,7 @@ class FaultyEncoder(Encoder):
             self._taken = None
             yield from self._damaged(fault, details, section, op)
         else:
-            yield from super().frames(section, op, compress=compress)
+            yield from super().frames(section, op, compress=compress, segment=segment)
         yield from late
 
     def _damaged(

@@ -3,12 +3,14 @@
 import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from kvrelay._credentials import Credentials
+from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
-from kvrelay_common.network import open_channel
+from kvrelay_common.network import open_channel, split_address
+from kvrelay_worker.transfer import shared
 
 Compression = Literal["auto", "on", "off"]
 
@@ -24,6 +26,8 @@ _REPORT_FOR_S = 60.0
 
 
 class LinkMeter:
+    """Learns a link's speed, and what compression saves on it, from the sections that cross it."""
+
     def __init__(self) -> None:
         self._speeds: deque[float] = deque(maxlen=_SAMPLES)
         self.measured_s = 0.0
@@ -53,6 +57,8 @@ class LinkMeter:
 
 
 class Link:
+    """The channel to one peer, and its meter."""
+
     def __init__(self, address: str, credentials: Credentials | None) -> None:
         self.channel = open_channel(address, credentials)
         self.meter = LinkMeter()
@@ -62,12 +68,37 @@ class Link:
 
 
 class Links:
-    def __init__(self, compression: Compression, credentials: Credentials | None = None) -> None:
+    """Keeps a link to each peer that was used lately."""
+
+    def __init__(
+        self, compression: Compression, credentials: Credentials | None = None, *, shared_at: str | None = None
+    ) -> None:
+        """`shared_at` is the address that this worker listens on, if it may share memory with its peers."""
         self.compression, self._credentials = compression, credentials
         self._links: OrderedDict[str, Link] = OrderedDict()
+        self._segments = shared.Segments()
+        # For this worker's grants. A peer that can read the empty segment is on this host.
+        self.offer: wpb.SharingOffer | None = None
+        if shared_at and shared.IS_SUPPORTED:
+            with suppress(OSError):  # a sandbox forbids it
+                self._proof = shared.Segment()
+                self.offer = wpb.SharingOffer(proof=self._proof.name, port=split_address(shared_at)[1])
+
+    def segments_for(self, grant: wpb.Grant, address: str) -> shared.Segments | None:
+        """The shared memory for a transfer to that lease, or None if its bytes must cross the network.
+
+        They do so where the address has another port than the peer listens on, since its operator has put something
+        in between.
+        """
+        offer = grant.sharing
+        wanted = self.offer is not None and self.compression != "on" and grant.HasField("sharing")
+        if wanted and address.endswith(f":{offer.port}") and shared.is_on_this_host(offer.proof):
+            return self._segments
+        return None
 
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Link]:
+        """Lends the link to that address. One that is marked as broken is closed after its last use."""
         link = self._links.pop(address, None) or Link(address, self._credentials)
         self._links[address] = link
         link.users += 1
@@ -84,6 +115,7 @@ class Links:
                 await self._links.pop(idle[0]).channel.close()
 
     def speeds(self) -> dict[str, float]:
+        """Bytes per second, by address, for the links that were measured lately."""
         since_s = time.monotonic() - _REPORT_FOR_S
         meters = {address: link.meter for address, link in self._links.items() if link.meter.measured_s > since_s}
         return {address: meter.bytes_per_s for address, meter in meters.items() if meter.bytes_per_s}

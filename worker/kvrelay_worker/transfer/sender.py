@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.process import cancel, first_of
 from kvrelay_worker.state.sections import Section
-from kvrelay_worker.transfer.frames import Encoder
+from kvrelay_worker.transfer import shared
+from kvrelay_worker.transfer.frames import Encoder, wire_bytes
 from kvrelay_worker.transfer.links import Compression, Link
 
 WINDOW_SECTIONS = 2
@@ -29,11 +30,23 @@ class _Unacknowledged:
     def __init__(self, raw_bytes: int, *, compressed: bool) -> None:
         self.raw_bytes, self.compressed = raw_bytes, compressed
         self.wire_bytes = 0
+        self.segment: shared.Segment | None = None
         self.started_s = time.monotonic()
 
 
 class Sender:
-    def __init__(self, link: Link, encoder: Encoder, mode: Compression, report: Callable[[wpb.Sent], None]) -> None:
+    """One Transfer call. It reports each section once the peer has acknowledged it."""
+
+    def __init__(
+        self,
+        link: Link,
+        encoder: Encoder,
+        mode: Compression,
+        report: Callable[[wpb.Sent], None],
+        segments: shared.Segments | None = None,
+    ) -> None:
+        """With `segments`, large sections go through shared memory."""
+        self._segments = segments
         self._link, self._encoder, self._mode, self._report = link, encoder, mode, report
         self._call = WorkerServiceStub(link.channel).Transfer()
         self._window = asyncio.Semaphore(WINDOW_SECTIONS)
@@ -57,10 +70,23 @@ class Sender:
                 await self._window.acquire()
                 sent = _Unacknowledged(len(section.data), compressed=self._link.meter.should_compress(self._mode))
                 self._unacknowledged.append(sent)
-                for frame in self._encoder.frames(section, op, compress=sent.compressed):
-                    sent.wire_bytes += frame.ByteSize()
+                for frame in await self._frames(section, op, sent):
+                    sent.wire_bytes += wire_bytes(frame)
                     await self._call.write(frame)
             await self._call.done_writing()
+
+    async def _frames(
+        self, section: Section, op: wpb.Op.ValueType, sent: _Unacknowledged
+    ) -> Iterable[wpb.TransferRequest]:
+        if self._segments and shared.MIN_SHARED_BYTES <= len(section.data) <= shared.MAX_SHARED_BYTES:
+            with suppress(OSError):  # with no memory to share, the network still serves
+                segment = self._segments.take()
+                frames = await asyncio.to_thread(
+                    list, self._encoder.frames(section, op, compress=False, segment=segment)
+                )
+                sent.segment, sent.compressed = segment, False
+                return frames
+        return self._encoder.frames(section, op, compress=sent.compressed)
 
     async def _read(self) -> None:
         last_ack_s = 0.0
@@ -77,6 +103,8 @@ class Sender:
                     seconds = now_s - max(sent.started_s, last_ack_s)
                     self._link.meter.record(sent.raw_bytes, sent.wire_bytes, seconds, compressed=sent.compressed)
                 last_ack_s = now_s
+                if self._segments and sent.segment:
+                    self._segments.give_back(sent.segment)
                 self._report(wpb.Sent(state_bytes=sent.raw_bytes, wire_bytes=sent.wire_bytes))
                 self._window.release()
         except grpc.aio.AioRpcError as error:
