@@ -29,7 +29,7 @@ _MAX_UNWRITTEN_BYTES = 256 << 20
 
 
 class _Folder:
-    """A subfolder of `root` that is this worker's until it exits, and again after a restart: workers may share `root`."""
+    """A subfolder that is this worker's until it exits, and again after a restart, as workers may share a root."""
 
     def __init__(self, root: Path, role: str) -> None:
         for number in itertools.count():
