@@ -11,6 +11,7 @@ import grpc
 
 from kvrelay.errors import UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.logs import fields
@@ -34,7 +35,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _REPORT_GAP_S = 0.005
 
 
-class WorkerService:
+class WorkerService(WorkerServiceServicer):
     def __init__(
         self,
         config: WorkerConfig,

@@ -7,6 +7,7 @@ import grpc
 
 from kvrelay._credentials import Headers
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceServicer
 from kvrelay_common.network import typed_errors
 from kvrelay_common.security import Gate, Security
 from kvrelay_coordinator.requests.relay import Relay
@@ -28,7 +29,7 @@ def gate(security: Security) -> Gate:
     return Gate(admit)
 
 
-class InferenceService:
+class InferenceService(InferenceServiceServicer):
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
 
