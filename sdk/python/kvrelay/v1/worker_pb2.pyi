@@ -568,13 +568,20 @@ class OutputFormat(_message.Message):
     REASONING_START_FIELD_NUMBER: _builtins.int
     REASONING_END_FIELD_NUMBER: _builtins.int
     REASONING_OPEN_FIELD_NUMBER: _builtins.int
+    FORM_FIELD_NUMBER: _builtins.int
     tool_form: _builtins.str
-    """Empty if no tool call is to be read."""
+    """Empty if no tool call is to be read. A coordinator that does not know `form` reads calls by this name, and a worker
+    that does not know it sends only this name.
+    """
     reasoning_start: _builtins.str
     """The markers around reasoning; empty if the model has none."""
     reasoning_end: _builtins.str
     reasoning_open: _builtins.bool
     """The prompt ends inside the reasoning block."""
+    @_builtins.property
+    def form(self) -> Global___AnswerForm:
+        """Absent if all that follows the reasoning is text."""
+
     def __init__(
         self,
         *,
@@ -582,14 +589,231 @@ class OutputFormat(_message.Message):
         reasoning_start: _builtins.str = ...,
         reasoning_end: _builtins.str = ...,
         reasoning_open: _builtins.bool = ...,
+        form: Global___AnswerForm | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["form", b"form"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning_end", b"reasoning_end", "reasoning_open", b"reasoning_open", "reasoning_start", b"reasoning_start", "tool_form", b"tool_form"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["form", b"form", "reasoning_end", b"reasoning_end", "reasoning_open", b"reasoning_open", "reasoning_start", b"reasoning_start", "tool_form", b"tool_form"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OutputFormat: _TypeAlias = OutputFormat  # noqa: Y015
+
+@_typing.final
+class AnswerForm(_message.Message):
+    """How a model lays out text and tool calls. A worker's grammar and a coordinator's parser both follow it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Part:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _PartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[AnswerForm._Part.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        PART_UNSPECIFIED: AnswerForm._Part.ValueType  # 0
+        PART_START: AnswerForm._Part.ValueType  # 1
+        """Where an answer begins, and where it goes on after reasoning."""
+        PART_TEXT: AnswerForm._Part.ValueType  # 2
+        PART_NAME: AnswerForm._Part.ValueType  # 3
+        """A tool's name."""
+        PART_ARGUMENTS: AnswerForm._Part.ValueType  # 4
+        PART_END: AnswerForm._Part.ValueType  # 5
+
+    class Part(_Part, metaclass=_PartEnumTypeWrapper): ...
+    PART_UNSPECIFIED: AnswerForm.Part.ValueType  # 0
+    PART_START: AnswerForm.Part.ValueType  # 1
+    """Where an answer begins, and where it goes on after reasoning."""
+    PART_TEXT: AnswerForm.Part.ValueType  # 2
+    PART_NAME: AnswerForm.Part.ValueType  # 3
+    """A tool's name."""
+    PART_ARGUMENTS: AnswerForm.Part.ValueType  # 4
+    PART_END: AnswerForm.Part.ValueType  # 5
+
+    @_typing.final
+    class Joint(_message.Message):
+        """What the model writes between two parts. In it, ⟨name⟩ stands for the tool's name again, ⟨id⟩ for a call's id and
+        ⟨index⟩ for its number.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SOURCE_FIELD_NUMBER: _builtins.int
+        TARGET_FIELD_NUMBER: _builtins.int
+        SPELLING_FIELD_NUMBER: _builtins.int
+        source: Global___AnswerForm.Part.ValueType
+        target: Global___AnswerForm.Part.ValueType
+        spelling: _builtins.str
+        def __init__(
+            self,
+            *,
+            source: Global___AnswerForm.Part.ValueType = ...,
+            target: Global___AnswerForm.Part.ValueType = ...,
+            spelling: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "spelling", b"spelling", "target", b"target"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    JOINTS_FIELD_NUMBER: _builtins.int
+    TEXT_OPEN_FIELD_NUMBER: _builtins.int
+    NOTATION_FIELD_NUMBER: _builtins.int
+    KEYED_FIELD_NUMBER: _builtins.int
+    text_open: _builtins.bool
+    """The prompt ends inside the text."""
+    @_builtins.property
+    def joints(self) -> _containers.RepeatedCompositeFieldContainer[Global___AnswerForm.Joint]: ...
+    @_builtins.property
+    def notation(self) -> Global___Notation: ...
+    @_builtins.property
+    def keyed(self) -> Global___KeyedArguments:
+        """Absent if the arguments are one object in `notation`."""
+
+    def __init__(
+        self,
+        *,
+        joints: _abc.Iterable[Global___AnswerForm.Joint] | None = ...,
+        text_open: _builtins.bool = ...,
+        notation: Global___Notation | None = ...,
+        keyed: Global___KeyedArguments | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keyed", b"keyed", "notation", b"notation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["joints", b"joints", "keyed", b"keyed", "notation", b"notation", "text_open", b"text_open"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AnswerForm: _TypeAlias = AnswerForm  # noqa: Y015
+
+@_typing.final
+class Notation(_message.Message):
+    """How a model writes values."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Notation._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Notation._Kind.ValueType  # 0
+        """JSON."""
+        KIND_PYTHON: Notation._Kind.ValueType  # 1
+        """JSON, or Python's literals."""
+        KIND_MARKED: Notation._Kind.ValueType  # 2
+        """As JSON, but keys are bare, and a string stands unescaped between two of `quote`."""
+        KIND_NESTED: Notation._Kind.ValueType  # 3
+        """An object's members are written as keyed arguments are, and so are an array's items, under `item_key`."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: Notation.Kind.ValueType  # 0
+    """JSON."""
+    KIND_PYTHON: Notation.Kind.ValueType  # 1
+    """JSON, or Python's literals."""
+    KIND_MARKED: Notation.Kind.ValueType  # 2
+    """As JSON, but keys are bare, and a string stands unescaped between two of `quote`."""
+    KIND_NESTED: Notation.Kind.ValueType  # 3
+    """An object's members are written as keyed arguments are, and so are an array's items, under `item_key`."""
+
+    KIND_FIELD_NUMBER: _builtins.int
+    ITEM_SEPARATOR_FIELD_NUMBER: _builtins.int
+    KEY_SEPARATOR_FIELD_NUMBER: _builtins.int
+    INDENTED_FIELD_NUMBER: _builtins.int
+    QUOTE_FIELD_NUMBER: _builtins.int
+    ITEM_KEY_FIELD_NUMBER: _builtins.int
+    kind: Global___Notation.Kind.ValueType
+    item_separator: _builtins.str
+    key_separator: _builtins.str
+    indented: _builtins.bool
+    """Brackets may have line breaks and indentation inside them."""
+    quote: _builtins.str
+    item_key: _builtins.str
+    def __init__(
+        self,
+        *,
+        kind: Global___Notation.Kind.ValueType = ...,
+        item_separator: _builtins.str = ...,
+        key_separator: _builtins.str = ...,
+        indented: _builtins.bool = ...,
+        quote: _builtins.str = ...,
+        item_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indented", b"indented", "item_key", b"item_key", "item_separator", b"item_separator", "key_separator", b"key_separator", "kind", b"kind", "quote", b"quote"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notation: _TypeAlias = Notation  # noqa: Y015
+
+@_typing.final
+class KeyedArguments(_message.Message):
+    """Arguments that are written one by one, each as a key and a value between markers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Marks(_message.Message):
+        """What stands between a key and a value of these JSON types, and after the value. ⟨key⟩ stands for the key again."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TYPES_FIELD_NUMBER: _builtins.int
+        BEFORE_FIELD_NUMBER: _builtins.int
+        AFTER_FIELD_NUMBER: _builtins.int
+        before: _builtins.str
+        after: _builtins.str
+        @_builtins.property
+        def types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            types: _abc.Iterable[_builtins.str] | None = ...,
+            before: _builtins.str = ...,
+            after: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "types", b"types"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FIRST_KEY_FIELD_NUMBER: _builtins.int
+    NEXT_KEY_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    EMPTY_FIELD_NUMBER: _builtins.int
+    QUOTES_STRINGS_FIELD_NUMBER: _builtins.int
+    first_key: _builtins.str
+    """What comes before the first key, and before each later one."""
+    next_key: _builtins.str
+    end: _builtins.str
+    """What follows the last value, and what stands in the place of no arguments."""
+    empty: _builtins.str
+    quotes_strings: _builtins.bool
+    """A string is written in the notation, as other values are. Otherwise it is bare text."""
+    @_builtins.property
+    def marks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeyedArguments.Marks]: ...
+    def __init__(
+        self,
+        *,
+        first_key: _builtins.str = ...,
+        next_key: _builtins.str = ...,
+        marks: _abc.Iterable[Global___KeyedArguments.Marks] | None = ...,
+        end: _builtins.str = ...,
+        empty: _builtins.str = ...,
+        quotes_strings: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["empty", b"empty", "end", b"end", "first_key", b"first_key", "marks", b"marks", "next_key", b"next_key", "quotes_strings", b"quotes_strings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeyedArguments: _TypeAlias = KeyedArguments  # noqa: Y015
 
 @_typing.final
 class SpellRequest(_message.Message):
