@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from kvrelay.v1 import worker_pb2 as wpb
 
-# From this size on llama.cpp's CPU back end uses a faster attention kernel, which works in tiles of this size.
-TILE_TOKENS = 64
+# From this size on llama.cpp's CPU back end uses a faster attention kernel, which takes this many tokens at a time.
+EFFICIENT_CHUNK = 64
+TILE_TOKENS = EFFICIENT_CHUNK  # the name that engine/ still uses
 # The rest of a gap budget is left for the network and for steps that run late.
 _USABLE_GAP = 0.78
 
@@ -23,7 +24,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Pace:
-    # A prompt token, in a chunk of at least one tile and in a smaller one.
+    # A prompt token, in an efficient chunk and in a smaller one.
     large: Line
     small: Line
     # A token for one stream, and what each further stream adds.
@@ -54,7 +55,7 @@ class Pace:
         return (end - start) * self.large.at((start + end) / 2)
 
     def chunk_s(self, start: int, count: int) -> float:
-        return count * (self.large if count >= TILE_TOKENS else self.small).at(start + count / 2)
+        return count * (self.large if count >= EFFICIENT_CHUNK else self.small).at(start + count / 2)
 
     def round_s(self, streams: int) -> float:
         """One token for each stream."""
@@ -65,12 +66,14 @@ class Pace:
 
     def chunk_within(self, room_s: float, start: int, most: int) -> int:
         """The most tokens that fit in the time; at least one."""
-        if most >= TILE_TOKENS and self.chunk_s(start, most) <= room_s:
+        if most >= EFFICIENT_CHUNK and self.chunk_s(start, most) <= room_s:
             return most
-        for count in range(most - most % TILE_TOKENS, 0, -TILE_TOKENS):
+        for count in range(most - most % EFFICIENT_CHUNK, 0, -EFFICIENT_CHUNK):
             if self.chunk_s(start, count) <= room_s:
                 return count
-        return max(min(int(room_s / max(self.small.at(start + TILE_TOKENS / 2), 1e-9)), most, TILE_TOKENS - 1), 1)
+        return max(
+            min(int(room_s / max(self.small.at(start + EFFICIENT_CHUNK / 2), 1e-9)), most, EFFICIENT_CHUNK - 1), 1
+        )
 
     def slowdown(self, streams: int, gap_s: float, start: int, end: int) -> float:
         """How many times longer a prefill takes beside running streams, judged at two depths."""
@@ -78,7 +81,7 @@ class Pace:
             return 1.0
         round_s, factor = self.round_s(streams), 0.0
         for depth in ((3 * start + end) // 4, (start + 3 * end) // 4):
-            count = self.chunk_within(slack_s(gap_s, round_s), depth, 4 * TILE_TOKENS)
+            count = self.chunk_within(slack_s(gap_s, round_s), depth, 4 * EFFICIENT_CHUNK)
             factor += (self.chunk_s(depth, count) + round_s) / max(self.prefill_s(depth, depth + count), 1e-9) / 2
         return factor
 

@@ -76,7 +76,7 @@ def _holdings(status: pb.WorkerStatus, scheduler: Scheduler) -> Iterator[Metric]
 
 def _work(scheduler: Scheduler) -> Iterator[Metric]:
     totals = scheduler.totals
-    yield counter("kvrelay_worker_evaluated_tokens", "Prompt tokens run through the model.", scheduler.evaluated_tokens)
+    yield counter("kvrelay_worker_evaluated_tokens", "Prompt tokens run through the model.", totals.evaluated_tokens)
     yield counter(
         "kvrelay_worker_cached_tokens", "Prompt tokens found in a cache, its own or a peer's.", totals.cached_tokens
     )

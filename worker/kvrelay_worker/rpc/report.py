@@ -32,7 +32,7 @@ def describe(
     status.fingerprint.update(engine.fingerprint)
     status.slots, status.slots_busy = engine.slots, len(scheduler.slots.jobs)
     status.cells, status.cells_used = engine.pool_tokens, scheduler.slots.cells_used
-    status.resets, status.evaluated_tokens = sum(scheduler.totals.resets.values()), scheduler.evaluated_tokens
+    status.resets, status.evaluated_tokens = sum(scheduler.totals.resets.values()), scheduler.totals.evaluated_tokens
     status.cache_bytes, status.disk_cache_bytes = runtime.cache.ram_bytes, runtime.cache.disk_bytes
     status.open_calls = open_calls
     rotation_tokens, no_rotation = rotation.reach(engine)

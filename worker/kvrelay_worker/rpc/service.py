@@ -20,7 +20,8 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.observe.metrics import Metrics
 from kvrelay_worker.restore.pull import offer
 from kvrelay_worker.restore.receiver import Inbox
-from kvrelay_worker.rpc.calls import DecodeCall, PrefillCall, add_token
+from kvrelay_worker.rpc.decode import DecodeCall, add_token
+from kvrelay_worker.rpc.prefill import PrefillCall
 from kvrelay_worker.rpc.preparing import prepare
 from kvrelay_worker.rpc.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
@@ -232,7 +233,8 @@ class WorkerService(WorkerServiceServicer):
     async def ResetSlot(self, request: wpb.ResetSlotRequest, context: Context) -> wpb.ResetSlotResponse:
         runtime = self._loaded()
         job = runtime.scheduler.slots.find(request.lease)
-        return wpb.ResetSlotResponse(was_held=bool(job and await runtime.thread.call(runtime.scheduler.reset, job)))
+        was_held = job is not None and await runtime.thread.call(runtime.scheduler.health.reset, job)
+        return wpb.ResetSlotResponse(was_held=was_held)
 
     @typed_errors
     async def Evict(self, request: wpb.EvictRequest, context: Context) -> wpb.EvictResponse:

@@ -7,7 +7,7 @@ sequences, which on a CPU costs far more than a second pass through the weights.
 import itertools
 from collections.abc import Sequence
 
-from kvrelay_common.pace import TILE_TOKENS, slack_s
+from kvrelay_common.pace import EFFICIENT_CHUNK, slack_s
 from kvrelay_common.pages import PAGE_TOKENS, page_start
 from kvrelay_worker.scheduler.jobs import Job, State
 from kvrelay_worker.scheduler.pace import PaceMeter
@@ -77,13 +77,13 @@ class Batcher:
             room = pace.chunk_within(room_s, start, room)
         stop = first.stops[0] if first.stops else len(first.tokens)
         end = min(start + room, stop)
-        if end < stop and page_start(end + 1) >= start + TILE_TOKENS:
+        if end < stop and page_start(end + 1) >= start + EFFICIENT_CHUNK:
             end = page_start(end + 1)  # so that a page can leave as soon as it is whole
         end = _within_tiles(first, end)
         batch, room = [(first, end)], room - (end - start)
         # Only prompts so short that their cells cost the others nothing.
-        for job in waiting[1:] if end <= TILE_TOKENS and not first.image_ends else ():
-            if len(job.tokens) <= min(room, TILE_TOKENS) and job.stops == [len(job.tokens)] and not job.image_ends:
+        for job in waiting[1:] if end <= EFFICIENT_CHUNK and not first.image_ends else ():
+            if len(job.tokens) <= min(room, EFFICIENT_CHUNK) and job.stops == [len(job.tokens)] and not job.image_ends:
                 batch.append((job, len(job.tokens)))
                 room -= len(job.tokens)
         return batch

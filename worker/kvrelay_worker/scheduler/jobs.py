@@ -63,7 +63,7 @@ class Advanced(NamedTuple):
 
 
 class Recomputed(NamedTuple):
-    """The worker recovered from this by itself."""
+    """A fault from which the worker recovered by itself, by computing again."""
 
     fault: Fault
 
@@ -79,10 +79,25 @@ class Window(NamedTuple):
 
 @dataclass
 class Answer:
+    """The goal of generating tokens after the prompt."""
+
     sampler: Sampler
     tokens_to_come: int
     logprobs: int | None
     window: Window | None = None
+
+
+@dataclass(frozen=True)
+class SendState:
+    """The goal of holding the prompt's state until it has been sent to another worker, or to a file."""
+
+
+@dataclass(frozen=True)
+class StoreState:
+    """The goal of leaving the prompt's state in this worker's cache."""
+
+
+Goal = Answer | SendState | StoreState
 
 
 @dataclass
@@ -106,6 +121,8 @@ class Load:
 
 @dataclass(eq=False)
 class Job:
+    """One call's tokens, its goal, and an account of what its slot holds of them."""
+
     work: wpb.Work
     # The prompt and every generated token, less those that a window dropped. `chain` catches up only when needed.
     tokens: list[int]
@@ -113,8 +130,7 @@ class Job:
     n_prompt: int
     # Called on the event loop.
     deliver: Callable[[Event], None]
-    # None if the state is for another worker.
-    answer: Answer | None = None
+    goal: Goal = SendState()
 
     slot: int = field(init=False)
     # How its sections' bytes are made up.
@@ -148,8 +164,18 @@ class Job:
         self.state = state
 
     @property
+    def is_running(self) -> bool:
+        return self.state is State.DECODING or self.state is State.PREFILLING
+
+    @property
+    def answer(self) -> Answer | None:
+        """The goal, if that is to generate."""
+        return self.goal if isinstance(self.goal, Answer) else None
+
+    @property
     def tokens_to_come(self) -> int:
         return self.answer.tokens_to_come if self.answer else 0
 
     def most_tokens(self, slot_tokens: int) -> int:
+        """The most tokens that its slot will hold at once."""
         return min(slot_tokens, self.answer.window.size) if self.answer and self.answer.window else slot_tokens

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvrelay_common.pace import TILE_TOKENS, Line, Pace
+from kvrelay_common.pace import EFFICIENT_CHUNK, Line, Pace
 
 _SMOOTHING = 0.15
 # Until depths this far apart have been seen, the slope stays near its first guess.
@@ -51,7 +51,7 @@ class PaceMeter:
     def chunk_took(self, start: int, count: int, seconds: float, *, beside_streams: bool) -> None:
         if count < _MIN_SAMPLE_TOKENS:
             return
-        fit, depth = self._large if count >= TILE_TOKENS else self._small, start + count / 2
+        fit, depth = self._large if count >= EFFICIENT_CHUNK else self._small, start + count / 2
         if beside_streams:
             ratio = min(seconds / (count * fit.line.at(depth)), _MAX_SURPRISE)
             self.lateness += (0.3 if ratio > self.lateness else 0.05) * (ratio - self.lateness)

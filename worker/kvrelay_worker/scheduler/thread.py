@@ -75,9 +75,10 @@ class EngineThread:
             self.post(_resolve, self.ended, None, None)
 
     def _run_commands(self, scheduler: Scheduler, *, wait: bool) -> bool:
-        """Only those already queued, so that a fast transfer cannot starve the streams. False means stop."""
+        """Runs the commands already queued, and no more, lest a transfer starve the streams. False means stop."""
         scheduler.watchdog.end()
-        return all(self._run_command(scheduler) for _ in range(self._commands.qsize() or wait))
+        count = max(self._commands.qsize(), 1) if wait else self._commands.qsize()
+        return all(self._run_command(scheduler) for _ in range(count))
 
     def _run_command(self, scheduler: Scheduler) -> bool:
         command = self._commands.get()
@@ -90,6 +91,6 @@ class EngineThread:
             result = function()
         except Fault as error:
             fault = error
-        scheduler.flush()
+        scheduler.outbox.flush()
         self.post(_resolve, future, result, fault)
         return True

@@ -5,7 +5,7 @@ from kvrelay_common.faults import Reason
 
 class Totals:
     def __init__(self) -> None:
-        self.cached_tokens = self.received_bytes = 0
+        self.evaluated_tokens = self.cached_tokens = self.received_bytes = 0
         self.lookups = {"hit": 0, "miss": 0}
         self.restores = {"handoff": 0, "file": 0, "peer": 0, "cache": 0}
         self.resets: dict[str, int] = dict.fromkeys(Reason, 0)

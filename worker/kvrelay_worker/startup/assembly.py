@@ -16,7 +16,7 @@ from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
-from kvrelay_worker.scheduler.jobs import Event, Job
+from kvrelay_worker.scheduler.outbox import Outbox, Publish
 from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.speculation.speculation import Speculation
 from kvrelay_worker.scheduler.thread import EngineThread
@@ -45,7 +45,7 @@ def assemble(
     parts: Parts,
     thread: EngineThread,
     links: Links,
-    dispatch: Callable[[list[tuple[Job, Event]], bool], None],
+    dispatch: Publish,
 ) -> Runtime:
     make_prompter = prompter_maker(config)
     if config.state_group and config.exact:
@@ -56,13 +56,13 @@ def assemble(
     engine = load_engine(config, files, parts.engine, beside=[*(draft.paths if draft else ()), *filter(None, [mmproj])])
     units = Units(engine, load_drafter(config, engine, draft))
     cache = Cache(config.cache_ram, disk)
+    interval_ms = stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores())
     scheduler = Scheduler(
         units,
         cache,
         Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
         Watchdog(config.hang_timeout, engine.step_s),
-        functools.partial(thread.post, dispatch),
-        stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores()) / 1000,
+        Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
         Speculation(engine, units.drafter, config.draft_min) if config.speculate else None,
     )
     prompter, kinship = make_prompter(engine.weights), Kinship(units, config.state_group)
