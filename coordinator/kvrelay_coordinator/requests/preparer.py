@@ -45,7 +45,7 @@ class Preparer:
             raise UnavailableError(f"no worker was ready within {self._config.worker_wait:g} s: {states}") from None
 
     async def pin(self, model: str, weights: str = "") -> Pin:
-        return await self.wait_for(lambda: catalog.pin(model, weights, self._fleet.views))
+        return await self.wait_for(lambda: self._fleet.catalog.bind(model, weights))
 
     async def prepare(self, pin: Pin, request: wpb.PrepareRequest) -> Prepared:
         files: list[bytes] = []

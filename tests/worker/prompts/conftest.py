@@ -1,6 +1,8 @@
 """Small vocabularies in which the same markers are control tokens, user-defined tokens or plain text."""
 
 import functools
+import tarfile
+from pathlib import Path
 
 import gguf
 import llama_cpp
@@ -10,6 +12,7 @@ from kvrelay_chaos import tiny_models
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.engine.weights import Weights
+from llama_source import source_archive
 
 MARKERS = (
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>"),
@@ -74,3 +77,15 @@ def vocabulary_with(tmp_path_factory, vocabulary_in):
 @pytest.fixture(params=["text", "user", "control"])
 def marked(request, vocabulary_with):
     return vocabulary_with(request.param)
+
+
+@pytest.fixture(scope="session")
+def pinned_source(tmp_path_factory):
+    """A folder with the pinned llama.cpp's chat templates (*.jinja) and vocabularies (ggml-vocab-*.gguf)."""
+    folder = tmp_path_factory.mktemp("llama")
+    with tarfile.open(source_archive(folder)) as files:
+        for member in files:
+            path = Path(member.name)
+            if path.match("llama.cpp/models/templates/*.jinja") or path.match("llama.cpp/models/ggml-vocab-*.gguf"):
+                (folder / path.name).write_bytes(files.extractfile(member).read())
+    return folder

@@ -47,9 +47,12 @@ class Vocabulary:
             bad = next(token for token in tokens if not 0 <= token < self.size)
             raise InvalidRequestError(f"token id {bad} is out of range: ids run from 0 to {self.size - 1}", field=field)
 
-    def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
-        """Adds no BOS. Without `parse_special`, a control marker in the text stays text."""
-        data = text.encode()
+    def tokenize(self, text: str | bytes, *, parse_special: bool) -> list[int]:
+        """The text's tokens, with no BOS. Without `parse_special`, a control marker in the text stays text.
+
+        A long run of like characters can overflow the stack, so a client's long text belongs in a helper process.
+        """
+        data = text.encode() if isinstance(text, str) else text
         capacity = len(data) + 8
         while True:
             tokens = (llama_cpp.llama_token * capacity)()
