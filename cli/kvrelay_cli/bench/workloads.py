@@ -3,15 +3,7 @@
 import random
 from dataclasses import dataclass
 
-# Common enough to be one token each, after a space, in most vocabularies.
-_TEXT = """
-time year people way day man thing woman life child world school state family student group country problem hand
-part place case week company system program question work night point home water room mother area money story fact
-month lot right study book eye job word business issue side kind head house service friend father power hour game
-line end member law car city name team minute idea body back parent face level office door health person art war
-history party result change morning reason girl moment air teacher force light river stone road tree
-"""
-_WORDS = _TEXT.split()
+from kvrelay_common.words import COMMON_WORDS
 
 
 @dataclass(frozen=True)
@@ -29,7 +21,7 @@ class Ask:
 
 
 def words(rng: random.Random, count: int) -> str:
-    return "".join(f" {word}" for word in rng.choices(_WORDS, k=count))
+    return "".join(f" {word}" for word in rng.choices(COMMON_WORDS, k=count))
 
 
 def asks(shape: Shape, seed: str) -> list[Ask]:

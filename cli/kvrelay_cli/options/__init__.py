@@ -22,7 +22,10 @@ __all__ = [
     "under",
 ]
 
-_MODEL_HELP = "A GGUF file, or hf:org/repo[:quant] for a GGUF or Llama safetensors repository on Hugging Face."
+_MODEL_HELP = (
+    "A GGUF file; hf:org/repo[:quant] for a GGUF or Llama safetensors repository on Hugging Face; or synthetic:NAME "
+    "for random weights (wide-vocab, wide-state, 8b, moe)."
+)
 model = flag("--model", _MODEL_HELP, topic="The model", default=DEFAULT_MODEL)
 required_model = flag("--model", _MODEL_HELP, topic="The model", required=True)
 as_json = flag("--json", "Print JSON.", "as_json", is_flag=True)
