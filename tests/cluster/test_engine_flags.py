@@ -54,7 +54,7 @@ def pair_of(rig, model, prefill, decode):
     return pair
 
 
-def test_a_hybrid_moe_between_different_placements(rig, tiny):
+def test_a_hybrid_moe_between_different_offloads(rig, tiny):
     model = tiny("qwen35moe", width=256)
     small = {"ctx": 512, "ubatch_size": 16}  # so that nearly all that a GPU holds is weights
     overrides = [r"blk\.3\.ffn_(up|down){1,1}_exps=GPU1", r"^output\.weight=CPU"]

@@ -1,4 +1,4 @@
-"""The engine's guards, its placement flags, and the watchdog."""
+"""The engine's guards, its offload flags, and the watchdog."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
-from kvrelay_worker.engine.placement import Placement, model_params
+from kvrelay_worker.engine.offload import Offload, model_params
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.scheduler.watchdog import Watchdog
@@ -41,7 +41,7 @@ def test_a_page_must_be_consumed_exactly_and_lie_where_it_says(tiny):
     assert (engine.next_pos(1), engine.holds_cells(1, 100), engine.holds_cells(1, 101)) == (100, True, False)
 
 
-def test_the_fingerprint_covers_state_and_not_placement(tiny):
+def test_the_fingerprint_covers_state_and_not_offload(tiny):
     base = open_engine(tiny()).fingerprint_digest
     assert open_engine(tiny(), slots=3, threads=2, ctx=512).fingerprint_digest == base
     assert open_engine(tiny(), batch_tokens=64, micro_batch_tokens=8, batch_threads=2).fingerprint_digest == base
@@ -49,15 +49,15 @@ def test_the_fingerprint_covers_state_and_not_placement(tiny):
         assert open_engine(tiny(), **options).fingerprint_digest != base
 
 
-def test_placement_reaches_llama_cpp(monkeypatch):
+def test_offload_reaches_llama_cpp(monkeypatch):
     gpus = [library.Device("CUDA0", True, 0x10), library.Device("CUDA1", True, 0x20)]
     monkeypatch.setattr(library, "devices", lambda: gpus)
-    assert model_params(Placement()).n_gpu_layers == -1  # all
-    params = model_params(Placement(gpu_layers=7, devices=("cuda1", "CUDA0"), tensor_split=(3, 1)))
+    assert model_params(Offload()).n_gpu_layers == -1  # all
+    params = model_params(Offload(gpu_layers=7, devices=("cuda1", "CUDA0"), tensor_split=(3, 1)))
     assert (params.n_gpu_layers, params.tensor_split[:3]) == (7, [3, 1, 0])
     assert ctypes.cast(params.devices, ctypes.POINTER(ctypes.c_size_t))[:3] == [0x20, 0x10, 0]
     with pytest.raises(ModelError, match="this build has CUDA0, CUDA1"):
-        model_params(Placement(devices=("Metal",)))
+        model_params(Offload(devices=("Metal",)))
 
 
 def test_the_limit_for_a_hang_follows_the_measured_step():

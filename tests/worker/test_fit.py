@@ -5,13 +5,13 @@ import itertools
 import psutil
 import pytest
 
-from kvrelay_worker.engine.fit import HOST, Choice, Freedom, Problem, Usage, changes, choose
+from kvrelay_worker.engine.fit import HOST, Freedom, Problem, Sizing, Usage, changes, choose
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.startup import host_memory
 
 MIB = 1 << 20
 LAYERS = 41  # with the output
-WANTED = Choice(16384, LAYERS)
+WANTED = Sizing(16384, LAYERS)
 OPEN = Freedom(4096, layers=True, experts=True, split=True)
 
 
@@ -19,17 +19,17 @@ def problem(*gpu_mib, host_mib=100_000, expert_mib=0, contexts=1):
     """A layer is 100 MiB, its experts, and 1 MiB for each 1,024 tokens. A device in use has 50 MiB of buffers."""
     gpus = [f"GPU{index}" for index in range(len(gpu_mib))]
 
-    def needs(choice):
-        first = LAYERS - choice.gpu_layers if gpus else LAYERS
-        shares = choice.tensor_split or [1] * len(gpus)
+    def needs(sizing):
+        first = LAYERS - sizing.gpu_layers if gpus else LAYERS
+        shares = sizing.tensor_split or [1] * len(gpus)
         ends = [end / sum(shares) for end in itertools.accumulate(shares)]
         usage = {}
         for layer in range(LAYERS):
-            place = (layer - first) / max(choice.gpu_layers, 1)
+            place = (layer - first) / max(sizing.gpu_layers, 1)
             device = HOST if layer < first else next(gpu for gpu, end in zip(gpus, ends, strict=True) if place < end)
             experts = Usage(expert_mib * MIB * (layer < LAYERS - 1))
-            own = Usage(100 * MIB, choice.slot_tokens * 1024 * contexts)
-            for name, part in ((device, own), (HOST if layer < choice.cpu_moe_layers else device, experts)):
+            own = Usage(100 * MIB, sizing.slot_tokens * 1024 * contexts)
+            for name, part in ((device, own), (HOST if layer < sizing.cpu_moe_layers else device, experts)):
                 usage[name] = usage.get(name, Usage(buffers=50 * MIB)) + part
         return usage
 
@@ -81,7 +81,7 @@ def test_what_is_given_up_and_in_which_order(machine, flags):
         (WANTED, Freedom(), problem(4478), r"GPU0 needs .* It fits with --gpu-layers 38, or with --ctx 8192\."),
         (WANTED, Freedom(), problem(9806, expert_mib=500), r"It fits with --n-cpu-moe 30\."),
         (
-            Choice(16384, LAYERS, 0, (1, 1)),
+            Sizing(16384, LAYERS, 0, (1, 1)),
             Freedom(),
             problem(4000, 1000),
             r"GPU1 needs .* with --tensor-split \d+,\d+",
@@ -97,7 +97,7 @@ def test_a_refusal_names_the_device_and_flags_that_fit(wanted, freedom, machine,
 def test_what_was_given_is_kept():
     chosen = choose(WANTED, Freedom(layers=True), problem(50 + 10 * 116, expert_mib=0))
     assert (chosen.slot_tokens, chosen.gpu_layers) == (16384, 10)
-    chosen = choose(Choice(16384, LAYERS, 0, (1, 1)), Freedom(layers=True), problem(9000, 50 + 10 * 116))
+    chosen = choose(Sizing(16384, LAYERS, 0, (1, 1)), Freedom(layers=True), problem(9000, 50 + 10 * 116))
     assert (chosen.tensor_split, chosen.gpu_layers) == ((1, 1), 21)
 
 

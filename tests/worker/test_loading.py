@@ -296,7 +296,7 @@ def test_mmap_and_mlock_show_in_the_process(tiny, tmp_path, caplog, mmap, mlock)
     assert (locked_kib() > before_kib or "could not lock" in caplog.text) == mlock
 
 
-def test_placement_without_effect_is_warned_of(tiny, caplog):
+def test_offload_without_effect_is_warned_of(tiny, caplog):
     caplog.set_level(logging.WARNING)
     load(tiny("qwen35moe"), n_cpu_moe=1, override_tensor=["attn_q=cpu"], cache_ram=0)
     assert not caplog.messages

@@ -51,6 +51,7 @@ def _owner(buffer_type: int) -> str:
 
 
 def breakdown(context: Any) -> Needs:
+    """The memory that a context and its model take on each device."""
     root, size, _ = _layout()
     words = library.function("_Z26llama_get_memory_breakdownPK13llama_context", _Map, ctypes.c_void_p)(context).words
     entries = list(_take(words[root]))

@@ -60,6 +60,8 @@ def _rows_at(address: int, n_rows: int, n_vocab: int) -> Rows:
 
 
 class Context:
+    """A pool of cells that several sequences share, and the means to evaluate, move and drop their state."""
+
     _handle: Any
 
     def __init__(self, weights: Weights, shape: ContextShape, target: "Context | None" = None) -> None:
@@ -106,7 +108,7 @@ class Context:
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, self._target is not None)
 
     def hidden_rows(self, start: int, end: int) -> Rows:
-        """Of those tokens of the last batch, as a copy."""
+        """A copy of the hidden rows of those tokens of the last batch."""
         if not (first := llama_cpp.llama_get_embeddings_nextn_ith(self._handle, start)):
             raise EngineError(f"the model gives no hidden rows: {library.take_errors()}")
         return np.ctypeslib.as_array(first, (end - start, self.hidden_width)).copy()
@@ -178,7 +180,7 @@ class Context:
             llama_cpp.llama_set_causal_attn(self._handle, True)
 
     def remove(self, sequence: int, start: int = -1, end: int = -1) -> bool:
-        """False, with nothing changed, where a recurrent state cannot go back that far."""
+        """Drops those positions, or all. Returns False, and changes nothing, if a recurrent state cannot go back."""
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, self._checked(sequence), start, end))
 
     def shift(self, sequence: int, start: int, distance: int) -> None:
@@ -208,7 +210,7 @@ class Context:
         return blob
 
     def write(self, sequence: int, blob: Blob, *, partial: bool = False) -> None:
-        """Success is that llama.cpp consumed exactly the blob. After a failure the sequence may hold anything."""
+        """Loads state, and raises unless llama.cpp consumed exactly the blob. The sequence may then hold anything."""
         data, sequence = _pointer(blob, ctypes.c_uint8), self._checked(sequence)
         consumed = llama_cpp.llama_state_seq_set_data_ext(self._handle, data, len(blob), sequence, _flags(partial))
         if not consumed or consumed != len(blob):

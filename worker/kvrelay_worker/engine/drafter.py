@@ -28,6 +28,8 @@ class _Follower:
 
 
 class Drafter:
+    """Proposes the next tokens of each slot that it follows."""
+
     def __init__(self, target: Engine, own: Engine | Context, digest: str, *, head: bool) -> None:
         """`own` is a bare context for a head that reads the target's cells, and so has none of its own."""
         self._target, self._head, self.digest = target, head, digest
@@ -40,7 +42,7 @@ class Drafter:
             target.context.give_hidden()
 
     def begin(self, slot: int) -> None:
-        """The target's sequence is empty."""
+        """Starts to follow a slot, which must be empty."""
         self._followers[slot] = _Follower(rows=[np.zeros(self.context.hidden_width, np.float32)] * self._head)
 
     def follows(self, slot: int) -> bool:
@@ -51,7 +53,7 @@ class Drafter:
         return self.engine is None or self.engine.clear(slot)
 
     def note(self, runs: Sequence[Run]) -> None:
-        """The target has just evaluated these."""
+        """Adds the runs that the target has just evaluated to their slots' backlogs."""
         end = 0
         for run in runs:
             start, end = end, end + len(run.tokens)
@@ -66,7 +68,7 @@ class Drafter:
                     self.catch_up(run.sequence)
 
     def take_back(self, slot: int, count: int) -> None:
-        """The target has dropped its last tokens, which were drafts."""
+        """Forgets the last `count` tokens: drafts that the target has dropped."""
         if follower := self._followers.get(slot):
             del follower.backlog[-count:], follower.rows[-count:]
 

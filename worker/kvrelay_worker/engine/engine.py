@@ -22,6 +22,8 @@ _CANARY_TOKENS = 4
 
 
 class Engine:
+    """A model and its contexts, addressed by slot."""
+
     # The only one, unless the engine is exact.
     context: Context
 
@@ -98,7 +100,7 @@ class Engine:
         return self._page_token_bytes, self._canary_checkpoint_bytes * max(window, 1) * self.needs_checkpoint
 
     def max_checkpoint_bytes(self, n_tokens: int) -> int:
-        """A checkpoint grows no faster than its sequence, and a recurrent one not at all."""
+        """A bound on a checkpoint's size. It grows no faster than its sequence, and a recurrent one not at all."""
         if self.weights.window_tokens and self._page_token_bytes:
             n_tokens = min(n_tokens, self.weights.window_tokens)
         elif self.weights.is_recurrent or self._page_token_bytes:
@@ -121,7 +123,7 @@ class Engine:
         return [self._memories[run.sequence].context.evaluate([run._replace(sequence=0)])[0] for run in runs]
 
     def export_page(self, slot: int, start: int, end: int) -> Blob:
-        """Here and in `import_page`, the bounds are positions."""
+        """The attention state of the positions from `start` up to `end`."""
         memory, sequence = self._locate(slot)
         return memory.export_page(sequence, start, end)
 
@@ -162,7 +164,7 @@ class Engine:
             raise EngineError(f"llama.cpp cannot go back to position {position}")
 
     def holds_cells(self, slot: int, n_tokens: int) -> bool:
-        """Positions show only the two ends of a sequence. Its size shows a gap in the middle."""
+        """Whether the slot has exactly that many cells. This shows a gap in the middle, as its positions do not."""
         memory, sequence = self._locate(slot)
         return memory.attention_bytes(sequence) == self.page_bytes(n_tokens)
 
@@ -179,7 +181,7 @@ class Engine:
             memory.context.write(sequence, blob)
 
     def clear(self, slot: int) -> bool:
-        """Returns whether the slot is now provably empty."""
+        """Empties the slot, and returns whether it is now provably empty."""
         memory, sequence = self._locate(slot)
         if self.exact:
             memory.context.wipe(zero=False)  # this also rewinds the search for free cells

@@ -11,8 +11,9 @@ import llama_cpp
 from kvrelay_worker.engine.breakdown import breakdown
 from kvrelay_worker.engine.fit import HOST, Needs, Usage
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
+from kvrelay_worker.engine.offload import Offload
 from kvrelay_worker.engine.shape import ContextShape, open_context
-from kvrelay_worker.engine.weights import Placement, Weights
+from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models.files import part_names
 
@@ -61,35 +62,35 @@ def _one_context(weights: Weights, shape: ContextShape, mtp: bool) -> Needs:
 
 
 def needs_of(weights: Weights, options: EngineOptions, *, mtp: bool = False) -> Needs:
-    """Of an engine with these options, on dry weights."""
+    """The memory that an engine with these options would take. `weights` must be dry."""
     layout = lay_out(weights, options)
     first = _one_context(weights, layout.shape, mtp)
     return _sum(first, *[_without_weights(first)] * (layout.contexts - 1))
 
 
-def _needs_beside(parts: Sequence[Path], placement: Placement, options: EngineOptions, device: str) -> Needs:
+def _needs_beside(parts: Sequence[Path], offload: Offload, options: EngineOptions, device: str) -> Needs:
     try:
-        with contextlib.closing(Weights(parts, placement, dry=True)) as draft:
+        with contextlib.closing(Weights(parts, offload, dry=True)) as draft:
             return needs_of(draft, options)
     except ModelError:  # a projector, an adapter, or a draft model that works on its target's state
         return {device: Usage(sum(part.stat().st_size for part in parts if part.exists()))}
 
 
 class Estimator:
-    """Of a model together with what is loaded `beside` it: on its GPUs, if it has a layer there."""
+    """Estimates the memory of a model and of the files loaded `beside` it, which go on its GPUs if it uses any."""
 
     def __init__(self, paths: Sequence[Path], weights: Weights, beside: Sequence[Path], *, mtp: bool) -> None:
-        """`weights` are dry ones of `paths`. They are closed and replaced for each other placement."""
+        """`weights` are dry ones of `paths`. They are closed and replaced for each other offload."""
         self._paths, self.weights, self._mtp = paths, weights, mtp
         self._beside = list(dict.fromkeys(tuple(map(path.with_name, part_names(path.name))) for path in beside))
         self._needs_beside = functools.cache(_needs_beside)
 
-    def needs(self, placement: Placement, options: EngineOptions) -> Needs:
-        if placement != self.weights.placement:
+    def needs(self, offload: Offload, options: EngineOptions) -> Needs:
+        if offload != self.weights.offload:
             self.weights.close()
-            self.weights = Weights(self._paths, placement, mtp=self._mtp, dry=True)
+            self.weights = Weights(self._paths, offload, mtp=self._mtp, dry=True)
         gpus = self.weights.gpus
-        near, device = Placement(None if gpus else 0, placement.devices), gpus[0] if gpus else HOST
+        near, device = Offload(None if gpus else 0, offload.devices), gpus[0] if gpus else HOST
         others = (self._needs_beside(parts, near, options, device) for parts in self._beside)
         return _sum(needs_of(self.weights, options, mtp=self._mtp), *others)
 

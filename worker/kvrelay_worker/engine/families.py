@@ -82,7 +82,7 @@ class Dense:
         return self.context.read(sequence, partial=self._partial)
 
     def import_checkpoint(self, sequence: int, blob: Blob) -> None:
-        """Comes after all pages: appending a page drops the sequence's recurrent state."""
+        """Loads the checkpoint. It must come after all pages, since appending one drops the recurrent state."""
         self.context.write(sequence, blob, partial=self._partial)
 
 
@@ -135,7 +135,7 @@ def has_own_memory(weights: Weights) -> bool:
 
 
 def family_of(weights: Weights, *, head: bool = False) -> type[Dense]:
-    """An MTP `head` has attention alone, also in a hybrid model."""
+    """The class that splits this model's state. An MTP `head` has attention alone, also in a hybrid model."""
     if weights.is_recurrent or has_own_memory(weights):
         return Whole
     return Mixed if (weights.is_hybrid and not head) or weights.window_tokens else Dense

@@ -1,4 +1,4 @@
-"""Chooses a context size and a placement that fit in memory. It does no I/O: the caller says what a choice needs."""
+"""Chooses a context size and an offload that fit in memory. It does no I/O: the caller says what a sizing needs."""
 
 import bisect
 import functools
@@ -40,7 +40,9 @@ Needs = Mapping[str, Usage]
 
 
 @dataclass(frozen=True)
-class Choice:
+class Sizing:
+    """The settings that decide how much memory a model takes on each device."""
+
     slot_tokens: int
     gpu_layers: int
     cpu_moe_layers: int = 0
@@ -60,7 +62,9 @@ class Freedom:
 
 @dataclass(frozen=True)
 class Problem:
-    needs: Callable[[Choice], Needs]
+    """A model and a machine: what each sizing would need, and the room that there is."""
+
+    needs: Callable[[Sizing], Needs]
     # The bytes that may be used, of HOST and of each GPU.
     room: Mapping[str, int]
     # In the order of a tensor split.
@@ -71,13 +75,17 @@ class Problem:
     # --ctx is this many times a slot's tokens.
     contexts: int = 1
 
-    def over(self, choice: Choice, devices: Sequence[str]) -> list[str]:
-        needs = self.needs(choice)
+    def over(self, sizing: Sizing, devices: Sequence[str]) -> list[str]:
+        """Those of `devices` that lack the room for `sizing`."""
+        needs = self.needs(sizing)
         return [name for name in devices if name in needs and needs[name].total > self.room[name]]
 
 
-def _first(candidates: Sequence[Choice], attempt: Callable[[Choice], Choice | None]) -> Choice | None:
-    """Each candidate needs less than the one before. An attempt is slow, and most often the first succeeds."""
+def _first(candidates: Sequence[Sizing], attempt: Callable[[Sizing], Sizing | None]) -> Sizing | None:
+    """The result of the first attempt that succeeds. Each candidate must need less than the one before.
+
+    An attempt is slow, so this tries the first candidate, which most often succeeds, and then bisects.
+    """
     attempt = functools.cache(attempt)
     if found := attempt(candidates[0]):
         return found
@@ -85,16 +93,16 @@ def _first(candidates: Sequence[Choice], attempt: Callable[[Choice], Choice | No
     return attempt(candidates[index]) if index < len(candidates) else None
 
 
-def _shorter(choice: Choice, freedom: Freedom) -> list[Choice]:
-    """The choice, and then the same with fewer and fewer tokens."""
-    least = min(freedom.least_slot_tokens or choice.slot_tokens, choice.slot_tokens)
-    sizes = [choice.slot_tokens]
+def _shorter(sizing: Sizing, freedom: Freedom) -> list[Sizing]:
+    """The sizing, and then the same with fewer and fewer tokens."""
+    least = min(freedom.least_slot_tokens or sizing.slot_tokens, sizing.slot_tokens)
+    sizes = [sizing.slot_tokens]
     while sizes[-1] > least:
         sizes.append(max((sizes[-1] * 63 // 64) // PAGE_TOKENS * PAGE_TOKENS, least))
-    return [replace(choice, slot_tokens=tokens) for tokens in sizes]
+    return [replace(sizing, slot_tokens=tokens) for tokens in sizes]
 
 
-def _ladder(wanted: Choice, freedom: Freedom, problem: Problem) -> list[Choice]:
+def _ladder(wanted: Sizing, freedom: Freedom, problem: Problem) -> list[Sizing]:
     """What to give up, in order. Experts leave the GPU before whole layers do, since a token uses few of them."""
     rungs = _shorter(wanted, freedom)
     if freedom.experts and problem.has_experts:
@@ -104,12 +112,12 @@ def _ladder(wanted: Choice, freedom: Freedom, problem: Problem) -> list[Choice]:
     return rungs
 
 
-def _fill(choice: Choice, problem: Problem) -> Choice:
-    """From the last GPU back, each takes all the layers that it can. The first has the rest."""
-    counts = [choice.gpu_layers] + [0] * (len(problem.gpus) - 1)
+def _fill(sizing: Sizing, problem: Problem) -> Sizing:
+    """Splits the layers so that each GPU, from the last one back, takes all that it can. The first has the rest."""
+    counts = [sizing.gpu_layers] + [0] * (len(problem.gpus) - 1)
 
-    def moved(gpu: int, n: int) -> Choice:
-        return replace(choice, tensor_split=(counts[0] - n, *counts[1:gpu], n, *counts[gpu + 1 :]))
+    def moved(gpu: int, n: int) -> Sizing:
+        return replace(sizing, tensor_split=(counts[0] - n, *counts[1:gpu], n, *counts[gpu + 1 :]))
 
     def overflows(gpu: int, n: int) -> bool:
         return bool(problem.over(moved(gpu, n), [problem.gpus[gpu]]))
@@ -117,34 +125,34 @@ def _fill(choice: Choice, problem: Problem) -> Choice:
     for gpu in reversed(range(1, len(counts))):
         counts[gpu] = bisect.bisect_left(range(1, counts[0] + 1), True, key=functools.partial(overflows, gpu))
         counts[0] -= counts[gpu]
-    return replace(choice, tensor_split=tuple(counts))
+    return replace(sizing, tensor_split=tuple(counts))
 
 
-def _spread(choice: Choice, freedom: Freedom, problem: Problem) -> Choice | None:
-    """The choice with a split under which every GPU has room."""
-    if freedom.split and len(problem.gpus) > 1 and choice.gpu_layers:
-        choice = _by_room(choice, problem)
-        if problem.over(choice, problem.gpus):
+def _spread(sizing: Sizing, freedom: Freedom, problem: Problem) -> Sizing | None:
+    """The sizing with a split under which every GPU has room."""
+    if freedom.split and len(problem.gpus) > 1 and sizing.gpu_layers:
+        sizing = _by_room(sizing, problem)
+        if problem.over(sizing, problem.gpus):
             # Layers differ in size, above all where some have left their experts on the CPU.
-            choice = _fill(choice, problem)
-    return None if problem.over(choice, problem.gpus) else choice
+            sizing = _fill(sizing, problem)
+    return None if problem.over(sizing, problem.gpus) else sizing
 
 
-def _by_room(choice: Choice, problem: Problem) -> Choice:
-    return replace(choice, tensor_split=tuple(max(problem.room[gpu] >> 20, 1) for gpu in problem.gpus))
+def _by_room(sizing: Sizing, problem: Problem) -> Sizing:
+    return replace(sizing, tensor_split=tuple(max(problem.room[gpu] >> 20, 1) for gpu in problem.gpus))
 
 
-def _search(wanted: Choice, freedom: Freedom, problem: Problem) -> Choice | None:
+def _search(wanted: Sizing, freedom: Freedom, problem: Problem) -> Sizing | None:
     placed = _first(_ladder(wanted, freedom, problem), lambda rung: _spread(rung, freedom, problem))
     if placed is None:
         return None
     # The context takes back what the last layer to leave has freed, or gives way to the host's limit.
     sizes = _shorter(replace(placed, slot_tokens=wanted.slot_tokens), freedom)
-    return _first(sizes, lambda choice: None if problem.over(choice, list(problem.room)) else choice)
+    return _first(sizes, lambda sizing: None if problem.over(sizing, list(problem.room)) else sizing)
 
 
-def changes(wanted: Choice, chosen: Choice, problem: Problem) -> str:
-    """The flags that turn the one into the other. Empty if they differ in no more than llama.cpp's usual split."""
+def changes(wanted: Sizing, chosen: Sizing, problem: Problem) -> str:
+    """The flags that turn `wanted` into `chosen`. Empty if only llama.cpp's usual split sets them apart."""
     flags = []
     if chosen.slot_tokens != wanted.slot_tokens:
         flags.append(f"--ctx {chosen.slot_tokens * problem.contexts}")
@@ -157,7 +165,7 @@ def changes(wanted: Choice, chosen: Choice, problem: Problem) -> str:
     return " ".join(flags)
 
 
-def _refusal(wanted: Choice, freedom: Freedom, problem: Problem) -> ModelError:
+def _refusal(wanted: Sizing, freedom: Freedom, problem: Problem) -> ModelError:
     # The shortfall is that of the GPUs at their lightest, or else what is left for the host once they are full.
     rungs = _ladder(wanted, freedom, problem)
     placed = _first(rungs, lambda rung: _spread(rung, freedom, problem))
@@ -174,7 +182,7 @@ def _refusal(wanted: Choice, freedom: Freedom, problem: Problem) -> ModelError:
 
     def remedies(*looser: Freedom) -> list[str]:
         fitting = (_search(wanted, other, problem) for other in looser if other != freedom)
-        return list(dict.fromkeys(changes(wanted, choice, problem) for choice in fitting if choice))
+        return list(dict.fromkeys(changes(wanted, sizing, problem) for sizing in fitting if sizing))
 
     shorter, both = (replace(other, least_slot_tokens=PAGE_TOKENS) for other in (freedom, anywhere))
     if found := remedies(anywhere, shorter) or remedies(both):
@@ -187,8 +195,8 @@ def _refusal(wanted: Choice, freedom: Freedom, problem: Problem) -> ModelError:
     )
 
 
-def choose(wanted: Choice, freedom: Freedom, problem: Problem) -> Choice:
-    """The nearest to `wanted` that fits. Raises ModelError, with the flags that would help."""
+def choose(wanted: Sizing, freedom: Freedom, problem: Problem) -> Sizing:
+    """The sizing nearest to `wanted` that fits. If none does, raises a ModelError with the flags that would help."""
     if chosen := _search(wanted, freedom, problem):
         return chosen
     raise _refusal(wanted, freedom, problem)

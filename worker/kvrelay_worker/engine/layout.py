@@ -20,6 +20,8 @@ _MAX_SNAPSHOTS = 4
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """The operator's settings for an engine. None leaves a size to `lay_out`."""
+
     slots: int
     threads: int
     ctx: int | None = None
@@ -36,6 +38,8 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class Layout:
+    """How an engine's slots lie in contexts, all of one shape."""
+
     contexts: int
     # The most tokens that one slot may hold.
     slot_tokens: int
@@ -60,6 +64,7 @@ def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
 
 
 def lay_out(weights: Weights, options: EngineOptions) -> Layout:
+    """Settles the sizes that `options` leaves open. Raises ModelError for a batch that is too small."""
     contexts = options.slots if options.exact else 1
     default_tokens = _DEFAULT_EXACT_SLOT_TOKENS if options.exact else _DEFAULT_POOL_TOKENS
     slot_tokens = options.ctx // contexts if options.ctx else min(weights.trained_tokens, default_tokens)
@@ -81,6 +86,7 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
 
 
 def fingerprint_of(weights: Weights, weights_digest: str, options: EngineOptions, family: str) -> dict[str, str]:
+    """The parts that must all be equal for two engines to exchange state."""
     attention = "flash attention" if options.flash_attention else PLAIN_ATTENTION
     parts = {
         "weights": adapted_digest(weights_digest, weights.adapters),

@@ -21,6 +21,8 @@ from kvrelay_worker.errors import EngineError
 
 
 class Reference:
+    """Evaluates tokens in the plainest way that llama.cpp offers."""
+
     def __init__(
         self,
         weights: Weights,
@@ -91,7 +93,7 @@ class Reference:
         self._tiles |= dict.fromkeys(tiling.tiles, (projector, tiling))
 
     def _decode_tile(self, tile: bytes, sequence: int) -> None:
-        """llama.cpp's own helper encodes it, and says which position follows."""
+        """Evaluates one tile of an image with llama.cpp's own helper, which also says which position follows."""
         (projector, tiling), after = self._tiles[tile], llama_cpp.llama_pos()
         where = self._lengths[sequence], sequence, self._batch_tokens
         if mtmd_cpp.mtmd_helper_eval_chunk_single(
@@ -105,7 +107,7 @@ class Reference:
         return shifts_cleanly(self._weights, self._shape)
 
     def forget(self, keep: int, count: int, recent: int) -> None:
-        """Of text in sequence 0: drops the `count` tokens between the first `keep` and the last `recent`."""
+        """In sequence 0, which holds text, drops the `count` tokens between the first `keep` and the last `recent`."""
         memory, end = llama_cpp.llama_get_memory(self._context), self._lengths[0] - recent
         llama_cpp.llama_memory_seq_rm(memory, 0, keep, end)
         if self._shifts:

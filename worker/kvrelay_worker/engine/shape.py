@@ -15,6 +15,8 @@ _QUANT_BLOCK = 32
 
 @dataclass(frozen=True)
 class ContextShape:
+    """The sizes, threads and types with which a context is made."""
+
     cells: int
     sequences: int
     batch_tokens: int
@@ -57,7 +59,7 @@ def _check(weights: Weights, shape: ContextShape) -> None:
 
 
 def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> Any:
-    """With a `target` context, this one runs the model's MTP head for it."""
+    """Makes a llama.cpp context. With a `target` context, the new one runs the model's MTP head for it."""
     _check(weights, shape)
     params = llama_cpp.llama_context_default_params()
     if target:

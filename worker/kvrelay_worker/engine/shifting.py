@@ -17,7 +17,7 @@ _TOKENS = 8
 
 
 def shifts_cleanly(weights: Weights, shape: ContextShape) -> bool:
-    """Tries it in a small context of its own."""
+    """Whether a shift leaves other sequences as they were. It tries one, in a small context of its own."""
     # There a shift could bring the kept tokens back into a sliding window that no longer has their cells.
     if weights.window_tokens:
         return False

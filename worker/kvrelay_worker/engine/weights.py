@@ -13,36 +13,36 @@ from typing import Any
 import llama_cpp
 
 from kvrelay_worker.engine import library
-from kvrelay_worker.engine.placement import Placement, model_params
+from kvrelay_worker.engine.offload import Offload, model_params
 from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models.adapters import Adapter
-
-__all__ = ["Placement", "Weights"]
 
 log = logging.getLogger(__name__)
 
 _CELL_PADDING = 256  # llama.cpp rounds a context up to this
 
 
-def _warn_of_no_effect(placement: Placement, load_log: Sequence[str]) -> None:
+def _warn_of_no_effect(offload: Offload, load_log: Sequence[str]) -> None:
     moved = [line.split()[1] for line in load_log if "buffer type overridden" in line]
-    for pattern, device in placement.overrides:
+    for pattern, device in offload.overrides:
         with contextlib.suppress(re.error):
             if not any(re.search(pattern, name) for name in moved):
                 log.warning("--override-tensor %s=%s matches no tensor", pattern, device)
-    if placement.cpu_moe_layers and not any("exps" in name for name in moved):
+    if offload.cpu_moe_layers and not any("exps" in name for name in moved):
         log.warning("--cpu-moe and --n-cpu-moe have no effect: those layers have no experts")
     if any("failed to mlock" in line for line in load_log):
         log.warning("--mlock could not lock the weights in RAM: raise the limit, as with `ulimit -l unlimited`")
 
 
 class Weights:
+    """A model in memory, which any number of contexts may share."""
+
     def __init__(
         self,
         paths: Sequence[Path],
-        placement: Placement | None = None,
+        offload: Offload | None = None,
         *,
         mtp: bool = False,
         rope: Rope | None = None,
@@ -55,15 +55,15 @@ class Weights:
         in a context: it can be measured, but must not be run.
         """
         library.start()
-        self.placement, self.rope, self.adapters = placement or Placement(), rope or Rope(), tuple(adapters)
+        self.offload, self.rope, self.adapters = offload or Offload(), rope or Rope(), tuple(adapters)
         names = (ctypes.c_char_p * len(paths))(*(bytes(path) for path in paths))
         # llama.cpp aborts on a dry run that maps the file.
-        params = model_params(dataclasses.replace(self.placement, load_mode="none") if dry else self.placement)
+        params = model_params(dataclasses.replace(self.offload, load_mode="none") if dry else self.offload)
         params.load_mtp, params.no_alloc = mtp, dry
         with library.listening() as load_log:
             self.handle = llama_cpp.llama_model_load_from_splits(names, len(paths), params)
         if not self.handle:
-            hint = " (check --override-tensor too)" if self.placement.overrides else ""
+            hint = " (check --override-tensor too)" if self.offload.overrides else ""
             raise ModelError(f"llama.cpp cannot load {paths[0]}: {library.take_errors()}{hint}")
         try:
             self._describe(paths[0])
@@ -72,7 +72,7 @@ class Weights:
             self.close()
             raise
         if not dry:
-            _warn_of_no_effect(self.placement, load_log)
+            _warn_of_no_effect(self.offload, load_log)
             self.vocabulary  # noqa: B018  # now, before threads share it
 
     def _describe(self, path: Path) -> None:
@@ -89,7 +89,7 @@ class Weights:
         )
         # Those that llama.cpp uses, in the order of a tensor split. Even one with no layer computes large batches.
         self.devices = [library.device_at(get(self.handle, i)) for i in range(count(self.handle))]
-        self.gpus = [] if self.placement.gpu_layers == 0 else [device.name for device in self.devices]
+        self.gpus = [] if self.offload.gpu_layers == 0 else [device.name for device in self.devices]
         # As --gpu-layers counts them: with the output.
         self.layers = self._number("block_count") + 1
         self.has_experts = self._number("expert_count") > 1
@@ -106,7 +106,7 @@ class Weights:
         return Vocabulary(self.handle)
 
     def _load_adapter(self, path: Path) -> Any:
-        """The model frees it."""
+        """Loads a LoRA adapter, which is freed with the model."""
         if not (handle := llama_cpp.llama_adapter_lora_init(self.handle, bytes(path))):
             raise ModelError(f"llama.cpp cannot apply the LoRA adapter {path}: {library.take_errors()}")
         if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):
@@ -129,19 +129,19 @@ class Weights:
         return int(text) if text.isdecimal() else 0
 
     def key_widths(self) -> list[int]:
-        """Of one head, in each kind of attention layer."""
+        """The width of one head's key, for each kind of attention layer."""
         heads = 0 if self.is_recurrent else llama_cpp.llama_model_n_head(self.handle)
         usual = self._number("attention.key_length") or (heads and llama_cpp.llama_model_n_embd(self.handle) // heads)
         return [width for width in (usual, self._number("attention.key_length_swa")) if width]
 
     def uses_long_rope(self, cells: int) -> bool:
-        """A LongRoPE model, such as Phi-3, has two sets of factors, and llama.cpp picks one by the context's size."""
+        """Whether a context of that size gets the long factors of a LongRoPE model, such as Phi-3."""
         find = library.function("_ZNK11llama_model10get_tensorEPKc", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
         padded = cells + -cells % _CELL_PADDING
         return padded > self._original_tokens and bool(find(self.handle, b"rope_factors_long.weight"))
 
     def close(self) -> None:
-        """Close every context on these weights first."""
+        """Frees the model. Every context on it must be closed first."""
         if self.handle:
             llama_cpp.llama_model_free(self.handle)
             self.handle = None

@@ -8,8 +8,9 @@ from kvrelay_worker.engine.context import Context
 from kvrelay_worker.engine.drafter import Drafter
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.families import has_own_memory
+from kvrelay_worker.engine.offload import Offload
 from kvrelay_worker.engine.vocabulary import Vocabulary
-from kvrelay_worker.engine.weights import Placement, Weights
+from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 
 # Heads in a file of their own, which read the cells of a target of that architecture.
@@ -19,7 +20,7 @@ _MAX_PADDING_TOKENS = 512
 
 
 def draft_files(config: WorkerConfig) -> models.ModelFiles | None:
-    """Checks the settings, before any time goes into loading a model."""
+    """The draft model's files, if any. It checks the settings too, before any time goes into loading a model."""
     kind, _, spec = (config.speculate or "").partition(":")
     if config.speculate not in (None, "ngram", "mtp") and not (kind == "draft" and spec):
         raise ModelError(f"--speculate takes ngram, mtp or draft:MODEL, not {config.speculate!r}")
@@ -31,7 +32,7 @@ def draft_files(config: WorkerConfig) -> models.ModelFiles | None:
 
 
 def load_drafter(config: WorkerConfig, target: Engine, files: models.ModelFiles | None) -> Drafter | None:
-    """Its state travels with the target's, so it becomes part of the fingerprint."""
+    """Loads the draft model or MTP head and adds it to the fingerprint: its state travels with the target's."""
     if not files and config.speculate != "mtp":
         return None
     try:
@@ -52,7 +53,7 @@ def _own_head(target: Engine) -> Drafter:
 
 
 def _from_file(config: WorkerConfig, target: Engine, files: models.ModelFiles) -> Drafter:
-    weights = Weights(files.paths, Placement(None if target.weights.gpus else 0, config.device), mtp=True)
+    weights = Weights(files.paths, Offload(None if target.weights.gpus else 0, config.device), mtp=True)
     _check_vocabulary(weights.vocabulary, target.vocabulary)
     digest = models.weights_digest(files)
     if wanted := _ASSISTANTS.get(weights.architecture):

@@ -10,7 +10,7 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine import fit
 from kvrelay_worker.engine.estimate import Estimator
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
-from kvrelay_worker.engine.placement import Placement, chosen_gpus
+from kvrelay_worker.engine.offload import Offload, chosen_gpus
 from kvrelay_worker.models import cache
 from kvrelay_worker.startup import host_memory
 
@@ -22,10 +22,10 @@ _UNKNOWN_ROOM_BYTES = 1 << 50
 
 
 @contextlib.contextmanager
-def turn_on_gpus(placement: Placement) -> Iterator[None]:
-    """Workers that share a GPU load one at a time, or each would count on the same free memory."""
+def lock_gpus(offload: Offload) -> Iterator[None]:
+    """Makes workers that share a GPU load one at a time. Otherwise each would count on the same free memory."""
     with contextlib.ExitStack() as stack:
-        for name in sorted(gpu.name for gpu in chosen_gpus(placement)):
+        for name in sorted(gpu.name for gpu in chosen_gpus(offload)):
             with contextlib.suppress(OSError):
                 stack.enter_context(cache.locked(cache.home() / "devices" / name, f"load a model on {name}"))
         yield
@@ -40,23 +40,23 @@ def _room(config: WorkerConfig, estimator: Estimator) -> dict[str, int]:
     return room | {fit.HOST: host_memory.free_bytes() - _HOST_MARGIN_BYTES}
 
 
-def settle(config: WorkerConfig, estimator: Estimator, options: EngineOptions) -> tuple[Placement, EngineOptions]:
-    """`options` has the context size to aim for. Raises ModelError if nothing that the flags allow fits."""
+def settle(config: WorkerConfig, estimator: Estimator, options: EngineOptions) -> tuple[Offload, EngineOptions]:
+    """The offload and options that fit, nearest to those given. Raises ModelError if the flags allow none."""
     weights = estimator.weights
-    placement, layout = weights.placement, lay_out(weights, options)
+    offload, layout = weights.offload, lay_out(weights, options)
     gpus = [device.name for device in weights.devices]
-    all_layers = weights.layers if placement.gpu_layers is None else min(placement.gpu_layers, weights.layers)
-    wanted = fit.Choice(layout.slot_tokens, all_layers, placement.cpu_moe_layers, placement.tensor_split)
+    all_layers = weights.layers if offload.gpu_layers is None else min(offload.gpu_layers, weights.layers)
+    wanted = fit.Sizing(layout.slot_tokens, all_layers, offload.cpu_moe_layers, offload.tensor_split)
 
-    def settings(choice: fit.Choice) -> tuple[Placement, EngineOptions]:
+    def settings(sizing: fit.Sizing) -> tuple[Offload, EngineOptions]:
         return replace(
-            placement,
-            gpu_layers=placement.gpu_layers if choice.gpu_layers == all_layers else choice.gpu_layers,
-            cpu_moe_layers=choice.cpu_moe_layers,
-            tensor_split=choice.tensor_split,
-        ), replace(options, ctx=choice.slot_tokens * layout.contexts)
+            offload,
+            gpu_layers=offload.gpu_layers if sizing.gpu_layers == all_layers else sizing.gpu_layers,
+            cpu_moe_layers=sizing.cpu_moe_layers,
+            tensor_split=sizing.tensor_split,
+        ), replace(options, ctx=sizing.slot_tokens * layout.contexts)
 
-    needs = functools.cache(lambda choice: estimator.needs(*settings(choice)))
+    needs = functools.cache(lambda sizing: estimator.needs(*settings(sizing)))
     problem = fit.Problem(needs, _room(config, estimator), gpus, weights.layers, weights.has_experts, layout.contexts)
     open_layers = config.gpu_layers is None
     freedom = fit.Freedom(

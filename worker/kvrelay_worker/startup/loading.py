@@ -12,8 +12,9 @@ from kvrelay_worker.config.engine import ALL_LAYERS
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.estimate import Estimator
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
+from kvrelay_worker.engine.offload import Offload
 from kvrelay_worker.engine.rope import Rope
-from kvrelay_worker.engine.weights import Placement, Weights
+from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.models.adapters import resolve_adapters
 from kvrelay_worker.startup import fitting
@@ -26,12 +27,12 @@ MakeEngine = Callable[[Weights, str, EngineOptions], Engine]
 _LOAD_MODES = {(True, False): "auto", (True, True): "mmap+mlock", (False, False): "none", (False, True): "mlock"}
 
 
-def _placement(config: WorkerConfig) -> Placement:
+def _offload(config: WorkerConfig) -> Offload:
     load_mode = _LOAD_MODES[config.mmap, config.mlock]
     if config.load_mode and load_mode != "auto":
         raise ModelError("--load-mode replaces --no-mmap and --mlock: give one or the other")
     rules = (rule.rpartition("=") for rule in config.override_tensor)
-    return Placement(
+    return Offload(
         config.gpu_layers,
         tuple(config.device),
         tuple(config.tensor_split),
@@ -83,15 +84,15 @@ def _options(config: WorkerConfig, weights: Weights) -> EngineOptions:
 def load_engine(
     config: WorkerConfig, files: models.ModelFiles, make_engine: MakeEngine, *, beside: Sequence[Path] = ()
 ) -> Engine:
-    """`beside` are the files of a projector and a draft model. The caller loads them: this leaves them room."""
-    placement, rope, mtp = _placement(config), _rope(config), config.speculate == "mtp"
+    """Loads the model, leaving room for the files `beside` it: a projector and a draft model."""
+    offload, rope, mtp = _offload(config), _rope(config), config.speculate == "mtp"
     adapters = resolve_adapters(config.lora, config.lora_scaled)
     if config.exact and len(adapters) > 1:
         # llama.cpp adds them up in the order of their addresses, so two processes may round differently.
         raise ModelError("--exact takes at most one LoRA adapter: merge the others into the model")
     # A dry load finds what is wrong with the flags and adapters before any weights are read.
-    dry = Weights(files.paths, placement, mtp=mtp, rope=rope, adapters=adapters, dry=True)
-    with contextlib.closing(dry), fitting.turn_on_gpus(placement):
+    dry = Weights(files.paths, offload, mtp=mtp, rope=rope, adapters=adapters, dry=True)
+    with contextlib.closing(dry), fitting.lock_gpus(offload):
         # Before the load, which on the CPU may take long or run out of memory.
         if not dry.devices and (config.gpu_layers or config.tensor_split):
             cause = "--device names none" if config.device else "this build of llama.cpp finds none"
@@ -100,10 +101,10 @@ def load_engine(
         if config.fit == "on":
             others = [*beside, *(adapter.path for adapter in adapters)]
             with contextlib.closing(Estimator(files.paths, dry, others, mtp=mtp)) as estimator:
-                placement, options = fitting.settle(config, estimator, options)
+                offload, options = fitting.settle(config, estimator, options)
         dry.close()
         digest = models.weights_digest(files)
-        weights = Weights(files.paths, placement, mtp=mtp, rope=rope, adapters=adapters)
+        weights = Weights(files.paths, offload, mtp=mtp, rope=rope, adapters=adapters)
         try:
             engine = make_engine(weights, digest, options)
         except EngineError as error:

@@ -15,7 +15,9 @@ _EXPERTS = r"\.ffn_(gate|up|gate_up|down)_(ch)?exps"
 
 
 @dataclass(frozen=True)
-class Placement:
+class Offload:
+    """Which device holds each of a model's tensors."""
+
     gpu_layers: int | None = None  # None: all
     devices: tuple[str, ...] = ()  # empty: every GPU
     tensor_split: tuple[float, ...] = ()
@@ -30,28 +32,29 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def chosen_gpus(placement: Placement) -> list[library.Device]:
+def chosen_gpus(offload: Offload) -> list[library.Device]:
+    """The GPUs that --device names, or else all. Raises ModelError for a name that this build lacks."""
     available = library.devices()
-    if not placement.devices:
+    if not offload.devices:
         return [device for device in available if device.is_gpu]
     by_name = {device.name.lower(): device for device in available}
-    names = [name for name in placement.devices if name.lower() != "none"]
+    names = [name for name in offload.devices if name.lower() != "none"]
     for name in names:
         if name.lower() not in by_name:
             raise ModelError(f"--device {name}: this build has {', '.join(device.name for device in available)}")
     return list(dict.fromkeys(by_name[name.lower()] for name in names if by_name[name.lower()].is_gpu))
 
 
-def _overrides(placement: Placement) -> list[_Override]:
-    rules = list(placement.overrides)
-    if placement.cpu_moe_layers >= _MOST_LAYERS:
+def _overrides(offload: Offload) -> list[_Override]:
+    rules = list(offload.overrides)
+    if offload.cpu_moe_layers >= _MOST_LAYERS:
         rules.append((_EXPERTS, "CPU"))
-    elif placement.cpu_moe_layers:
-        rules.append((rf"^blk\.({'|'.join(map(str, range(placement.cpu_moe_layers)))}){_EXPERTS}", "CPU"))
+    elif offload.cpu_moe_layers:
+        rules.append((rf"^blk\.({'|'.join(map(str, range(offload.cpu_moe_layers)))}){_EXPERTS}", "CPU"))
     if not rules:
         return []
     # llama.cpp aborts on a tensor whose device the model does not use.
-    usable = [*(device for device in library.devices() if device.name == "CPU"), *chosen_gpus(placement)]
+    usable = [*(device for device in library.devices() if device.name == "CPU"), *chosen_gpus(offload)]
     by_name = {device.name.lower(): device for device in usable}
     for pattern, name in rules:
         if name.lower() not in by_name:
@@ -60,21 +63,22 @@ def _overrides(placement: Placement) -> list[_Override]:
     return [_Override(pattern.encode(), by_name[name.lower()].buffer_type()) for pattern, name in rules]
 
 
-def model_params(placement: Placement) -> Any:
+def model_params(offload: Offload) -> Any:
+    """The offload as llama.cpp's parameters for loading a model."""
     params = llama_cpp.llama_model_default_params()
-    params.n_gpu_layers = -1 if placement.gpu_layers is None else placement.gpu_layers
-    params.load_mode = LOAD_MODES.index(placement.load_mode) - 1
+    params.n_gpu_layers = -1 if offload.gpu_layers is None else offload.gpu_layers
+    params.load_mode = LOAD_MODES.index(offload.load_mode) - 1
     # Both lists end in a null. Their fields are bare addresses, so the structure has to keep the arrays alive.
-    if placement.devices:
-        gpus = chosen_gpus(placement)
+    if offload.devices:
+        gpus = chosen_gpus(offload)
         params.device_list = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
         params.devices = ctypes.addressof(params.device_list)
-    if overrides := _overrides(placement):
+    if overrides := _overrides(offload):
         params.override_list = (_Override * (len(overrides) + 1))(*overrides)
         params.tensor_buft_overrides = ctypes.addressof(params.override_list)
-    if placement.tensor_split:
+    if offload.tensor_split:
         limit = llama_cpp.llama_max_devices()
-        if len(placement.tensor_split) > limit:
+        if len(offload.tensor_split) > limit:
             raise ModelError(f"--tensor-split takes at most {limit} shares")
-        params.tensor_split = (ctypes.c_float * limit)(*placement.tensor_split)
+        params.tensor_split = (ctypes.c_float * limit)(*offload.tensor_split)
     return params
