@@ -8,6 +8,7 @@ from pathlib import Path
 
 import llama_cpp
 
+from kvrelay_worker.engine import library
 from kvrelay_worker.engine.breakdown import breakdown
 from kvrelay_worker.engine.fit import HOST, Needs, Usage
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
@@ -32,6 +33,7 @@ def _without_weights(needs: Needs) -> Needs:
     return {name: dataclasses.replace(usage, weights=0) for name, usage in needs.items()}
 
 
+@library.trial()
 def _dry_context(weights: Weights, shape: ContextShape, mtp: bool) -> Needs:
     contexts = [open_context(weights, shape)]
     try:

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import logging
+import re
+import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,26 +17,86 @@ log = logging.getLogger("llama.cpp")
 
 VERSION = f"llama-cpp-python {llama_cpp.__version__}, state {llama_cpp.LLAMA_STATE_SEQ_VERSION}"
 
-_LOG_LEVEL_ERROR = 4
+_LOG_LEVEL_WARNING, _LOG_LEVEL_ERROR, _LOG_LEVEL_CONTINUED = 3, 4, 5
+# Warnings that a healthy worker gets: llama.cpp has mended the matter itself, or the worker says it in its own words.
+_ROUTINE = re.compile(
+    "|".join(
+        [
+            r"^[\w:]+:[\s*]*$",  # the frame around another warning
+            "control-looking token",
+            "special_eog_ids",
+            "attribute to USER_DEFINED",
+            "removing it from EOG list",
+            "empty token at index",
+            "newline token",
+            "to 'true' for Gemma4",
+            "model has unused tensor",
+            "tensor overrides to CPU are used with mmap",
+            "failed to mlock",
+            "n_ctx_train",
+            "yarn_attn_factor",
+            "sharing with layer",
+            "to match the shared source cache",
+            "does not match expectation",
+            "model default pooling_type",
+            "non-consecutive token position",  # after an image, or a window that has moved on
+            "Added a BOS token|Added a EOS token",
+        ]
+    )
+)
 _DEVICE_TYPES_GPU = (1, 2)  # discrete and integrated
 _errors: deque[str] = deque(maxlen=3)
-_listeners: list[list[str]] = []
+_warned: set[str] = set()
+
+
+class _ThreadLog(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[list[str]] = []
+        self.is_trial = False
+        # Of the last line, which the next may continue.
+        self.level = logging.DEBUG
+
+
+_thread = _ThreadLog()
+
+
+def _level_of(level: int, line: str) -> int:
+    """Errors keep their level. So does a warning, unless it is routine or repeats one but for its numbers."""
+    if _thread.is_trial:
+        return logging.DEBUG
+    if level == _LOG_LEVEL_CONTINUED:
+        return _thread.level if line.strip(".") else logging.DEBUG  # dots show a load's progress
+    if level == _LOG_LEVEL_ERROR:
+        return logging.ERROR
+    if level != _LOG_LEVEL_WARNING or _ROUTINE.search(line) or (kind := re.sub(r"\d+", "", line)) in _warned:
+        return logging.DEBUG
+    _warned.add(kind)
+    return logging.WARNING
 
 
 def _on_log(level: int, text: bytes, _: Any) -> None:
     line = text.decode(errors="replace").strip()
     if level == _LOG_LEVEL_ERROR:
         _errors.append(line)
-    for lines in _listeners:
+    for lines in _thread.listeners:
         lines.append(line)
-    log.debug("%s", line)
+    _thread.level = _level_of(level, line)
+    log.log(_thread.level, "llama.cpp: %s", line)
+
+
+def _on_abort(text: bytes) -> None:
+    log.critical("llama.cpp aborts: %s", text.decode(errors="replace").strip())
 
 
 log_callback = llama_cpp.llama_log_callback(_on_log)
+_abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_on_abort)
 
 
 @functools.cache
 def start() -> None:
+    """Starts llama.cpp, once, with its log and the cause of an abort sent to ours."""
+    # This also keeps an aborting process from waiting for a debugger to print its stack.
+    function("ggml_set_abort_callback", ctypes.c_void_p, type(_abort_callback))(_abort_callback)
     llama_cpp.llama_log_set(log_callback, None)
     llama_cpp.llama_backend_init()
 
@@ -48,17 +110,27 @@ def take_errors() -> str:
 
 @contextlib.contextmanager
 def listening() -> Iterator[list[str]]:
-    """The lines that llama.cpp logs meanwhile. Some of what a load does shows nowhere else."""
+    """The lines that llama.cpp logs on this thread meanwhile. Some of what a load does shows nowhere else."""
     lines: list[str] = []
-    _listeners.append(lines)
+    _thread.listeners.append(lines)
     try:
         yield lines
     finally:
-        _listeners.pop()
+        _thread.listeners.pop()
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """Logs this thread's lines at DEBUG meanwhile. For a run that may fail harmlessly, or that the real one repeats."""
+    was_trial, _thread.is_trial = _thread.is_trial, True
+    try:
+        yield
+    finally:
+        _thread.is_trial = was_trial
 
 
 def function(symbol: str, result: Any, *arguments: Any) -> Any:
-    """One that the binding leaves out. C++ functions go by their mangled names, which the pinned version keeps fixed.
+    """A function that the binding leaves out. C++ ones go by their mangled names, which the pinned version fixes.
 
     ggml's are found through libllama too: the binding's own libggml is a second copy, with its own list of devices.
     """
@@ -67,6 +139,8 @@ def function(symbol: str, result: Any, *arguments: Any) -> Any:
 
 @dataclass(frozen=True)
 class Device:
+    """A CPU, GPU or accelerator that llama.cpp can compute on."""
+
     name: str
     is_gpu: bool
     handle: int
@@ -75,7 +149,7 @@ class Device:
         return int(function("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)(self.handle))
 
     def free_bytes(self) -> int | None:
-        """None if its back end does not tell."""
+        """Its free memory, or None if its back end does not tell."""
         free, total, size_p = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.POINTER(ctypes.c_size_t)
         function("ggml_backend_dev_memory", None, ctypes.c_void_p, size_p, size_p)(self.handle, free, total)
         return free.value if total.value else None

@@ -8,6 +8,7 @@ import dataclasses
 from contextlib import closing
 
 from kvrelay_common.pages import START, Position
+from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Context, Run
 from kvrelay_worker.engine.shape import ContextShape
 from kvrelay_worker.engine.weights import Weights
@@ -16,6 +17,7 @@ from kvrelay_worker.errors import EngineError, ModelError
 _TOKENS = 8
 
 
+@library.trial()
 def shifts_cleanly(weights: Weights, shape: ContextShape) -> bool:
     """Whether a shift leaves other sequences as they were. It tries one, in a small context of its own."""
     # There a shift could bring the kept tokens back into a sliding window that no longer has their cells.

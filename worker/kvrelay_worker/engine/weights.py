@@ -60,7 +60,7 @@ class Weights:
         # llama.cpp aborts on a dry run that maps the file.
         params = model_params(dataclasses.replace(self.offload, load_mode="none") if dry else self.offload)
         params.load_mtp, params.no_alloc = mtp, dry
-        with library.listening() as load_log:
+        with library.listening() as load_log, library.trial() if dry else contextlib.nullcontext():
             self.handle = llama_cpp.llama_model_load_from_splits(names, len(paths), params)
         if not self.handle:
             hint = " (check --override-tensor too)" if self.offload.overrides else ""
