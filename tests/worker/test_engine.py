@@ -1,15 +1,19 @@
 """The engine's guards, its offload flags, and the watchdog."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
 
+from kvrelay_common.cuts import Cuts
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Run
+from kvrelay_worker.engine.drafter import Drafter
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
 from kvrelay_worker.engine.offload import Offload, model_params
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.scheduler.watchdog import Watchdog
@@ -98,3 +102,25 @@ def test_a_checkpoint_of_two_states_would_abort(tiny, family):
     checkpoint[8] = 2
     with pytest.raises(EngineError, match="exactly one"):
         engine.import_checkpoint(1, checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts"), [("llama", False), ("gemma3", False), ("gemma3", True), ("qwen35", True)]
+)
+def test_state_is_exported_into_a_callers_buffer(tiny, family, drafts):
+    engine = open_engine(tiny(family))
+    drafter = Drafter(engine, open_engine(tiny(family, seed=1)), "", head=False) if drafts else None
+    packer, runs, cuts = Packer(engine, drafter), [Run(0, [5] * 100, 0, False)], Cuts([5] * 100)
+    engine.evaluate(runs)
+    if drafter:
+        drafter.begin(0)
+        drafter.note(runs)
+    exports = [(packer.page_bytes(cuts, 100), functools.partial(packer.export_page, 0, cuts, 100))]
+    exports += [(packer.checkpoint_bytes(0), functools.partial(packer.export_checkpoint, 0))] * packer.needs_checkpoint
+    for n_bytes, export in exports:
+        buffer = np.full(n_bytes + 8, 0xAB, np.uint8)
+        blob = export(out=buffer)
+        assert (len(blob), blob.ctypes.data) == (n_bytes, buffer.ctypes.data)
+        assert buffer.tobytes() == export().tobytes() + b"\xab" * 8
+        with pytest.raises(EngineError, match="cannot be written"):
+            export(out=buffer[: n_bytes - 1])

@@ -52,6 +52,15 @@ def _pointer(array: NDArray[Any], element: Any) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(element))
 
 
+def space_for(n_bytes: int, out: Blob | None) -> Blob:
+    """The first `n_bytes` of a caller's buffer, or else a new array."""
+    if out is None:
+        return np.empty(n_bytes, np.uint8)
+    if len(out) < n_bytes or not (out.flags.c_contiguous and out.flags.writeable):
+        raise EngineError(f"{n_bytes} bytes of state cannot be written to a buffer of {len(out)}")
+    return out[:n_bytes]
+
+
 @functools.lru_cache(maxsize=512)
 def _rows_at(address: int, n_rows: int, n_vocab: int) -> Rows:
     """A view of llama.cpp's output buffer. It seldom moves, and making one costs more than sampling."""
@@ -201,8 +210,9 @@ class Context:
     def state_bytes(self, sequence: int, *, partial: bool = False) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, self._checked(sequence), _flags(partial)))
 
-    def read(self, sequence: int, *, partial: bool = False) -> Blob:
-        blob = np.empty(self.state_bytes(sequence, partial=partial), np.uint8)
+    def read(self, sequence: int, *, partial: bool = False, out: Blob | None = None) -> Blob:
+        """The sequence's state, at the start of `out` or in a new array."""
+        blob = space_for(self.state_bytes(sequence, partial=partial), out)
         data = _pointer(blob, ctypes.c_uint8)
         written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, len(blob), sequence, _flags(partial))
         if not written or written != len(blob):

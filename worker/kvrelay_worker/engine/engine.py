@@ -122,18 +122,22 @@ class Engine:
             return self._memories[0].context.evaluate(runs)
         return [self._memories[run.sequence].context.evaluate([run._replace(sequence=0)])[0] for run in runs]
 
-    def export_page(self, slot: int, start: int, end: int) -> Blob:
-        """The attention state of the positions from `start` up to `end`."""
+    def export_page(self, slot: int, start: int, end: int, out: Blob | None = None) -> Blob:
+        """The attention state of the positions from `start` up to `end`, in `out` or in a new array."""
         memory, sequence = self._locate(slot)
-        return memory.export_page(sequence, start, end)
+        return memory.export_page(sequence, start, end, out)
 
     def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:
         memory, sequence = self._locate(slot)
         memory.import_page(sequence, blob, start, end, keep)
 
-    def export_checkpoint(self, slot: int) -> Blob:
+    def checkpoint_bytes(self, slot: int) -> int:
         memory, sequence = self._locate(slot)
-        return memory.export_checkpoint(sequence)
+        return memory.checkpoint_bytes(sequence)
+
+    def export_checkpoint(self, slot: int, out: Blob | None = None) -> Blob:
+        memory, sequence = self._locate(slot)
+        return memory.export_checkpoint(sequence, out)
 
     def import_checkpoint(self, slot: int, blob: Blob) -> None:
         weights = self.weights

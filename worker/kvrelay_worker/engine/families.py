@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kvrelay_worker.engine.context import Blob, Context
+from kvrelay_worker.engine.context import Blob, Context, space_for
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
 
@@ -61,13 +61,13 @@ class Dense:
         """The size that all the sequence's pages would have as one."""
         return self.context.state_bytes(sequence)
 
-    def export_page(self, sequence: int, start: int, end: int) -> Blob:
+    def export_page(self, sequence: int, start: int, end: int, out: Blob | None = None) -> Blob:
         with self._borrow_scratch() as scratch:
             self.context.share(sequence, scratch, start, end)
-            return self._read_attention(scratch)
+            return self._read_attention(scratch, out)
 
-    def _read_attention(self, scratch: int) -> Blob:
-        return self.context.read(scratch)
+    def _read_attention(self, scratch: int, out: Blob | None) -> Blob:
+        return self.context.read(scratch, out=out)
 
     def import_page(self, sequence: int, blob: Blob, start: int, end: int, keep: int) -> None:
         """Appends the positions from `start` to `keep` of a page that must hold none outside `start` to `end`."""
@@ -78,8 +78,11 @@ class Dense:
             if not self.is_empty(scratch):
                 raise EngineError(f"the page holds positions outside {start} to {end - 1}")
 
-    def export_checkpoint(self, sequence: int) -> Blob:
-        return self.context.read(sequence, partial=self._partial)
+    def checkpoint_bytes(self, sequence: int) -> int:
+        return self.context.state_bytes(sequence, partial=self._partial)
+
+    def export_checkpoint(self, sequence: int, out: Blob | None = None) -> Blob:
+        return self.context.read(sequence, partial=self._partial, out=out)
 
     def import_checkpoint(self, sequence: int, blob: Blob) -> None:
         """Loads the checkpoint. It must come after all pages, since appending one drops the recurrent state."""
@@ -95,21 +98,25 @@ class Mixed(Dense):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._no_checkpoint = context.read(self._scratch, partial=True)
+        # For a page with its window cells. It is kept, since fresh memory costs more than the copy.
+        self._spare = _NO_BYTES
 
     def attention_bytes(self, sequence: int) -> int:
         rider_bytes = self.context.state_bytes(sequence, partial=True)
         return self.context.state_bytes(sequence) - rider_bytes + len(self._no_checkpoint)
 
-    def _read_attention(self, scratch: int) -> Blob:
+    def _read_attention(self, scratch: int, out: Blob | None) -> Blob:
         # llama.cpp appends the checkpoint state to every range. Loading an empty checkpoint drops a recurrent state
         # without reading it, which matters at tens of MiB. It leaves window cells, and those are cut off afterwards.
         self.context.write(scratch, self._no_checkpoint, partial=True)
         rider_bytes = self.context.state_bytes(scratch, partial=True)
-        blob = self.context.read(scratch)
         if rider_bytes == len(self._no_checkpoint):
-            return blob
-        attention = blob[: len(blob) - rider_bytes + _BLOB_HEADER_BYTES]
-        return np.concatenate([attention, self._no_checkpoint[_BLOB_HEADER_BYTES:]])
+            return self.context.read(scratch, out=out)
+        if len(self._spare) < (n_bytes := self.context.state_bytes(scratch)):
+            self._spare = np.empty(n_bytes, np.uint8)
+        attention = self.context.read(scratch, out=self._spare)[: n_bytes - rider_bytes + _BLOB_HEADER_BYTES]
+        ending = self._no_checkpoint[_BLOB_HEADER_BYTES:]
+        return np.concatenate([attention, ending], out=space_for(len(attention) + len(ending), out))
 
 
 class Whole(Dense):
@@ -122,7 +129,7 @@ class Whole(Dense):
     def attention_bytes(self, sequence: int) -> int:
         return 0
 
-    def export_page(self, sequence: int, start: int, end: int) -> Blob:
+    def export_page(self, sequence: int, start: int, end: int, out: Blob | None = None) -> Blob:
         return _NO_BYTES
 
     def import_page(self, sequence: int, blob: Blob, start: int, end: int, keep: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvrelay_common.cuts import Cuts
 from kvrelay_common.pages import page_start
-from kvrelay_worker.engine.context import Blob
+from kvrelay_worker.engine.context import Blob, space_for
 from kvrelay_worker.engine.drafter import Drafter
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.errors import EngineError
@@ -49,10 +49,14 @@ class Packer:
         own = sum(engine.max_checkpoint_bytes(n_tokens) for engine in self._engines if engine.needs_checkpoint)
         return own + self._row_bytes + self._framing_bytes
 
-    def _join(self, parts: _Parts) -> Blob:
+    def _join(self, parts: _Parts, blob: Blob) -> Blob:
+        """Completes `blob`, at whose start the target's part already lies."""
         if not self.drafter:
             return parts.target
-        return np.concatenate([*parts, np.frombuffer(_LENGTHS.pack(*map(len, parts)), np.uint8)])
+        lengths = np.frombuffer(_LENGTHS.pack(*map(len, parts)), np.uint8)
+        rest = np.concatenate([parts.draft, parts.row, lengths])
+        space_for(len(rest), blob[len(parts.target) :])[:] = rest
+        return blob[: len(parts.target) + len(rest)]
 
     def _split(self, blob: Blob) -> _Parts:
         if not self.drafter:
@@ -73,14 +77,23 @@ class Packer:
             engine.is_finite(part, checkpoint=checkpoint) for engine, part in zip(self._engines, parts, strict=False)
         )
 
-    def export_page(self, slot: int, cuts: Cuts, end: int) -> Blob:
+    def export_page(self, slot: int, cuts: Cuts, end: int, out: Blob | None = None) -> Blob:
+        """The page that ends at token `end`, in a new array or in `out`, which must hold `page_bytes`."""
+        blob = space_for(self.page_bytes(cuts, end), out)
         start, end = cuts.floor(page_start(end)), cuts.floor(end)
         if start == end:  # the page lies inside one tile
             return _NO_BYTES
-        target = self.engine.export_page(slot, cuts.position(start), cuts.position(end))
+        if out is None:  # until the chaos harness's engine takes `out`
+            target = self.engine.export_page(slot, cuts.position(start), cuts.position(end))
+            if not self.drafter:
+                return target
+            blob[: len(target)] = target
+        else:
+            target = self.engine.export_page(slot, cuts.position(start), cuts.position(end), blob)
         if self.drafter:
             self.drafter.catch_up(slot)
-        return self._join(_Parts(target, self._draft.export_page(slot, start, end) if self._draft else _NO_BYTES))
+        draft = self._draft.export_page(slot, start, end) if self._draft else _NO_BYTES
+        return self._join(_Parts(target, draft), blob)
 
     def import_page(self, slot: int, blob: Blob, cuts: Cuts, end: int, keep: int) -> None:
         bounds = start, _, keep = cuts.floor(page_start(end)), cuts.floor(end), cuts.floor(keep)
@@ -91,11 +104,19 @@ class Packer:
         if self._draft:
             self._draft.import_page(slot, parts.draft, *bounds)
 
-    def export_checkpoint(self, slot: int) -> Blob:
+    def checkpoint_bytes(self, slot: int) -> int:
+        """The size of the checkpoint that the slot would give now."""
         if self.drafter:
             self.drafter.catch_up(slot)
-        blobs = [engine.export_checkpoint(slot) if engine.needs_checkpoint else _NO_BYTES for engine in self._engines]
-        return self._join(_Parts(*blobs)._replace(row=self.drafter.export_row(slot) if self.drafter else _NO_BYTES))
+        own = sum(engine.checkpoint_bytes(slot) for engine in self._engines if engine.needs_checkpoint)
+        return own + self._row_bytes + self._framing_bytes
+
+    def export_checkpoint(self, slot: int, out: Blob | None = None) -> Blob:
+        """The slot's checkpoint, in a new array or in `out`, which must hold `checkpoint_bytes`."""
+        blob = space_for(self.checkpoint_bytes(slot), out)
+        target = self.engine.export_checkpoint(slot, blob) if self.engine.needs_checkpoint else _NO_BYTES
+        draft = self._draft.export_checkpoint(slot) if self._draft and self._draft.needs_checkpoint else _NO_BYTES
+        return self._join(_Parts(target, draft, self.drafter.export_row(slot) if self.drafter else _NO_BYTES), blob)
 
     def import_checkpoint(self, slot: int, blob: Blob) -> None:
         for engine, part in zip(self._engines, self._split(blob), strict=False):
