@@ -31,7 +31,7 @@ def test_a_quantized_mixture_answers_in_words_of_one_token(tmp_path):
     prompt = weights.vocabulary.tokenize("".join(f" {word}" for word in COMMON_WORDS), parse_special=False)
     assert len(prompt) == len(COMMON_WORDS)
     with Reference(weights, 256) as reference:
-        logits = reference.prefill(prompt)
+        logits = reference.prefill(prompt).copy()
     assert (3 < logits.std() < 7, np.count_nonzero(logits[:261]), logits.argmax() >= 261) == (True, 0, True)
 
 

@@ -25,7 +25,7 @@ from kvrelay_worker.models import cache
 from kvrelay_worker.models.files import ModelFiles
 
 # Raise it whenever the bytes change, so that files of the old kind are not used.
-_VERSION = 1
+_VERSION = 2
 _CONTROL = ("<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>")
 _FIRST_WORD = len(_CONTROL) + 256
 _SPACE = "\u2581"
@@ -35,8 +35,7 @@ _CHAT_TEMPLATE = (
 )
 # With logits this far apart, a few tokens hold most of the probability, as in a trained model.
 _LOGIT_SPREAD = 5.0
-# More than any vocabulary has tokens, so that each row of the output can start at a block of its own.
-_POOL_BLOCKS = 1 << 18
+_POOL_BLOCKS = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,16 +197,18 @@ class _Weights:
     def __init__(self) -> None:
         # Unlike numpy's newer generators, this one gives the same numbers in every version.
         self._random = np.random.RandomState(0)
-        self._pools: dict[tuple[GGMLQuantizationType, float], NDArray[np.uint8]] = {}
+        self._pools: dict[tuple[GGMLQuantizationType, float, int], NDArray[np.uint8]] = {}
 
     def rows(self, tensor: _Tensor) -> NDArray[Any]:
         if not tensor.spread:
             return np.ones(tensor.shape, np.float32)
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[tensor.encoding]
-        if (key := (tensor.encoding, tensor.spread)) not in self._pools:
-            values = self._random.normal(0, tensor.spread, (_POOL_BLOCKS, block_weights)).astype(np.float32)
+        n_rows = math.prod(tensor.shape[:-1])
+        # Equal rows matter only in the output, where they would make tokens tie.
+        distinct = tensor.name == "output"
+        blocks = _POOL_BLOCKS + (n_rows if distinct else 0)
+        if (key := (tensor.encoding, tensor.spread, blocks)) not in self._pools:
+            values = self._random.normal(0, tensor.spread, (blocks, block_weights)).astype(np.float32)
             self._pools[key] = gguf.quantize(values, tensor.encoding).view(np.uint8).ravel()
         stretches = np.lib.stride_tricks.sliding_window_view(self._pools[key], tensor.byte_shape[-1])[::block_bytes]
-        # Equal rows matter only in the output, where they would make tokens tie.
-        starts = self._random.choice(len(stretches), math.prod(tensor.shape[:-1]), replace=tensor.name != "output")
-        return stretches[starts]
+        return stretches[self._random.choice(len(stretches), n_rows, replace=not distinct)]
