@@ -61,10 +61,9 @@ class FaultyEngine(Engine):
             raise EngineError("an injected failure of a step")
         return super().evaluate(runs)
 
-    def export_page(self, slot: int, start: int, end: int) -> Blob:
-        page = super().export_page(slot, start, end)
+    def export_page(self, slot: int, start: int, end: int, out: Blob | None = None) -> Blob:
+        page = super().export_page(slot, start, end, out)
         if len(page) and (taken := self._switchboard.take("nan_page", "nan_value", "zeroed_page")):
-            page = np.array(page)
             rows = list(_rows(page))
             for values in [rows[-1][-2:]] if taken[0] == "nan_value" else rows:
                 values[:] = 0 if taken[0] == "zeroed_page" else 0xFF

@@ -29,4 +29,4 @@ class Runtime:
 
     @property
     def reuse(self) -> Reuse:
-        return Reuse(self.scheduler.units.needs_checkpoint, self.engine.exact, bool(self.engine.weights.window_tokens))
+        return Reuse(self.scheduler.packer.needs_checkpoint, self.engine.exact, bool(self.engine.weights.window_tokens))

@@ -21,6 +21,7 @@ from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.startup.assembly import Parts, assemble
+from kvrelay_worker.state.buffers import keep_freed_memory
 from kvrelay_worker.transfer.links import Links
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
         raise ConfigurationError(f"--advertise {config.advertise} is not an address that another host can call")
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
     sys.setswitchinterval(0.0005)
+    keep_freed_memory()
     gate = Gate(lambda _, headers: security.admit_node(headers)) if security.node.token else None
     # A coordinator wraps a client's largest request in a little more.
     listener = Listener(config.listen, _SERVICES, 2 * MAX_MESSAGE_BYTES, tls=security.node_tls(), gate=gate)
@@ -58,7 +60,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     announce(addresses)
 
     async def start_and_watch() -> None:
-        links = Links(config.zstd, security.node)
+        links = Links(config.zstd, security.node, shared_at=listener.address if config.shared_memory else None)
         runtime = await thread.start(lambda: assemble(config, parts, thread, links, service.dispatch))
         await service.set_runtime(runtime)
         engine = runtime.engine

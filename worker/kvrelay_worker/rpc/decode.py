@@ -71,7 +71,7 @@ class DecodeCall(Call):
                 grant.held_pages = inbox.held_pages
             self._spawn(self._obey(commands))
             await reply(wpb.DecodeResponse(grant=grant))
-            if job.units is not runtime.scheduler.units:
+            if job.units is not runtime.scheduler.packer:
                 detail = "the prefill worker has no --speculate like this one's, so drafts come from n-grams"
                 self._deliver(Recomputed(Fault(Reason.NO_DRAFT_STATE, detail)))
             async for response in self._responses():

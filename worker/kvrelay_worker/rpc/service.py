@@ -1,6 +1,7 @@
 """The worker's gRPC service: it checks who may do what, and leaves the work to the calls."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -34,6 +35,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # Changes that come faster than this share a report.
 _REPORT_GAP_S = 0.005
+_MAX_SERVED_MODELS = 4096
 
 
 class WorkerService(WorkerServiceServicer):
@@ -51,6 +53,8 @@ class WorkerService(WorkerServiceServicer):
         self._inboxes: dict[bytes, Inbox] = {}
         self._watchers: set[asyncio.Event] = set()
         self.open_calls = 0
+        # The models that the cluster has served, in order, kept for coordinators that start later. It only grows.
+        self.served_models: dict[str, None] = {}
         self.metrics = Metrics(lambda: (self.report().status, self.runtime))
 
     def report(self, coordinator_id: str = "") -> wpb.WatchResponse:
@@ -137,17 +141,25 @@ class WorkerService(WorkerServiceServicer):
     async def Watch(self, request: wpb.WatchRequest, context: Context) -> AsyncIterator[wpb.WatchResponse]:
         await context.send_initial_metadata(((INSTANCE_HEADER, self.instance),))
         with self._changes() as changed, ExitStack() as stack:
-            page_changes = None
+            page_changes, n_models_told = None, 0
             while True:
                 changed.clear()
                 report = self.report(request.coordinator_id)
                 if self.runtime:
                     page_changes = page_changes or stack.enter_context(self.runtime.cache.follow())
                     add_page_changes(report, page_changes())
+                report.served_models.extend(itertools.islice(self.served_models, n_models_told, None))
+                n_models_told = len(self.served_models)
                 yield report
                 await asyncio.sleep(_REPORT_GAP_S)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), HEARTBEAT_S - _REPORT_GAP_S)
+
+    async def Remember(self, request: wpb.RememberRequest, context: Context) -> wpb.RememberResponse:
+        for model in request.models:
+            if len(self.served_models) < _MAX_SERVED_MODELS:
+                self.served_models[model] = None
+        return wpb.RememberResponse()
 
     @typed_errors
     async def Prepare(self, request: wpb.PrepareRequest, context: Context) -> wpb.PrepareResponse:

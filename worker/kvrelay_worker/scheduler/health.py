@@ -4,7 +4,7 @@ import logging
 
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import START
-from kvrelay_worker.engine.units import Units
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.jobs import Job, State
@@ -24,7 +24,7 @@ class SlotHealth:
 
     def __init__(
         self,
-        units: Units,
+        packer: Packer,
         slots: Slots,
         cache: Cache,
         archive: Archive,
@@ -32,7 +32,7 @@ class SlotHealth:
         totals: Totals,
         speculation: Speculation | None,
     ) -> None:
-        self._units, self._slots, self._cache, self._archive = units, slots, cache, archive
+        self._packer, self._slots, self._cache, self._archive = packer, slots, cache, archive
         self._outbox, self._totals, self._speculation = outbox, totals, speculation
 
     def poison(self, job: Job, fault: Fault) -> None:
@@ -79,26 +79,26 @@ class SlotHealth:
         job.patches.clear()
         if self._speculation:
             self._speculation.clear(job.slot)
-        if not any(self._units.clear(job.slot) for _ in range(_CLEAR_TRIES)):
+        if not any(self._packer.clear(job.slot) for _ in range(_CLEAR_TRIES)):
             log.error("slot %d does not come clean: rebuilding its context", job.slot)
-            self._units.rebuild(job.slot)
+            self._packer.rebuild(job.slot)
             self._end_neighbours(job)
 
     def scrub(self, broken: list[Job]) -> None:
         """Zeroes the whole contexts of jobs that met a NaN, since one left in a free cell can spoil any sequence."""
         for job in broken:
             self._cache.evict([*job.sources, *job.chain.page_keys(job.n_prompt)])
-        for job in {self._units.engine.context_slots(job.slot): job for job in broken}.values():
+        for job in {self._packer.engine.context_slots(job.slot): job for job in broken}.values():
             try:
-                self._units.scrub(job.slot)
+                self._packer.scrub(job.slot)
             except EngineError as error:
                 log.error("rebuilding the context: %s", error)
-                self._units.rebuild(job.slot)
+                self._packer.rebuild(job.slot)
             self._end_neighbours(job)
 
     def _end_neighbours(self, culprit: Job) -> None:
         """Ends every other job that had cells in the wiped context."""
-        shared = self._units.engine.context_slots(culprit.slot)
+        shared = self._packer.engine.context_slots(culprit.slot)
         for job in self._slots.jobs:
             if job is not culprit and job.slot in shared and job.state not in (State.LEASED, State.POISONED):
                 self.end(job, Fault(Reason.NEIGHBOUR_RESET, "another request spoiled the context"), archive=False)

@@ -10,8 +10,8 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault
 from kvrelay_common.pages import START, Chain, Position
 from kvrelay_worker.engine.context import Logits, Patch
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.sampler import Sampler
-from kvrelay_worker.engine.units import Units
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Section
 
@@ -134,7 +134,7 @@ class Job:
 
     slot: int = field(init=False)
     # How its sections' bytes are made up.
-    units: Units = field(init=False)
+    units: Packer = field(init=False)
     # Cleared when the slot's state stops being what its keys say: it came from other weights, or its window wrapped.
     cacheable: bool = True
     lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))

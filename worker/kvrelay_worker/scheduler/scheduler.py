@@ -3,7 +3,7 @@
 import time
 
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_worker.engine.units import Units
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.batching import Batcher
@@ -26,20 +26,20 @@ class Scheduler:
 
     def __init__(
         self,
-        units: Units,
+        packer: Packer,
         cache: Cache,
         archive: Archive,
         watchdog: Watchdog,
         outbox: Outbox,
         speculation: Speculation | None = None,
     ) -> None:
-        engine = units.engine
-        self.units, self.archive, self.watchdog, self.outbox = units, archive, watchdog, outbox
+        engine = packer.engine
+        self.packer, self.archive, self.watchdog, self.outbox = packer, archive, watchdog, outbox
         self.slots = slots = Slots(engine.slots, engine.pool_tokens, engine.slot_tokens)
-        self.meter = meter = PaceMeter(engine.prompt_token_s, engine.step_s, *units.state_sizes())
+        self.meter = meter = PaceMeter(engine.prompt_token_s, engine.step_s, *packer.state_sizes())
         self.totals = totals = Totals()
-        self.health = health = SlotHealth(units, slots, cache, archive, outbox, totals, speculation)
-        self.stepper = Stepper(units, slots, health, archive, outbox, meter, watchdog, totals, speculation)
+        self.health = health = SlotHealth(packer, slots, cache, archive, outbox, totals, speculation)
+        self.stepper = Stepper(packer, slots, health, archive, outbox, meter, watchdog, totals, speculation)
         self.restorer = Restorer(self.stepper, health, cache, archive, outbox, totals)
         self._batcher = Batcher(meter, engine.batch_tokens, exact=engine.exact)
         # The names by which restore/ still calls.

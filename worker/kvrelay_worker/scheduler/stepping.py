@@ -10,8 +10,8 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import Position
 from kvrelay_worker.engine.context import Logits, Patch, Run
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.sampler import top_logprobs
-from kvrelay_worker.engine.units import Units
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.scheduler.archive import Archive
@@ -41,7 +41,7 @@ class Stepper:
 
     def __init__(
         self,
-        units: Units,
+        packer: Packer,
         slots: Slots,
         health: SlotHealth,
         archive: Archive,
@@ -51,7 +51,7 @@ class Stepper:
         totals: Totals,
         speculation: Speculation | None,
     ) -> None:
-        self._units, self._engine, self._slots, self._health = units, units.engine, slots, health
+        self._packer, self._engine, self._slots, self._health = packer, packer.engine, slots, health
         self._archive, self._outbox, self._speculation = archive, outbox, speculation
         self._meter, self._watchdog, self._totals = meter, watchdog, totals
 
@@ -94,8 +94,8 @@ class Stepper:
         count, started_s = sum(len(run.tokens) for run in runs), time.monotonic()
         self._watchdog.begin(started_s, count, depth_tokens)
         rows = self._engine.evaluate(runs)
-        if self._units.drafter:
-            self._units.drafter.note(runs)
+        if self._packer.drafter:
+            self._packer.drafter.note(runs)
         seconds = time.monotonic() - started_s
         self._watchdog.measured(count, depth_tokens, seconds)
         self._totals.busy_s["prefill" if is_chunk else "decode"] += seconds

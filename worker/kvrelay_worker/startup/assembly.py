@@ -9,8 +9,8 @@ from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.projector import Projector
-from kvrelay_worker.engine.units import Units
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.prompts.setup import prompter_maker
@@ -54,18 +54,18 @@ def assemble(
     draft, files = draft_files(config), models.resolve(config.model)
     mmproj = models.resolve_projector(config.mmproj, config.model)
     engine = load_engine(config, files, parts.engine, beside=[*(draft.paths if draft else ()), *filter(None, [mmproj])])
-    units = Units(engine, load_drafter(config, engine, draft))
+    packer = Packer(engine, load_drafter(config, engine, draft))
     cache = Cache(config.cache_ram, disk)
     interval_ms = stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores())
     scheduler = Scheduler(
-        units,
+        packer,
         cache,
         Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
         Watchdog(config.hang_timeout, engine.step_s),
         Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
-        Speculation(engine, units.drafter, config.draft_min) if config.speculate else None,
+        Speculation(engine, packer.drafter, config.draft_min) if config.speculate else None,
     )
-    prompter, kinship = make_prompter(engine.weights), Kinship(units, config.state_group)
+    prompter, kinship = make_prompter(engine.weights), Kinship(packer, config.state_group)
     vision = _load_vision(config, engine, mmproj) if mmproj else None
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
 
