@@ -15,7 +15,7 @@ from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Ending, Job
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import digest_of
-from kvrelay_worker.transfer.frames import Decoder, Encoder
+from kvrelay_worker.transfer.frames import Decoder, Encoder, wire_size
 from kvrelay_worker.transfer.links import LinkMeter
 
 # Serving needs no engine, so a peer that is silent this long is not merely busy.
@@ -27,7 +27,7 @@ _NEGLIGIBLE_S = 0.02
 async def offer(
     runtime: Runtime, request: wpb.StateGetRequest, encoder: Encoder
 ) -> AsyncIterator[wpb.StateGetResponse]:
-    """Raises a Fault if the cache turns out to be damaged."""
+    """Offers the best cached state for a peer's prompt, and then its frames. Raises a Fault if it is damaged."""
     work = request.work
     if work.fingerprint != runtime.engine.fingerprint_digest or not work.prompt:
         return
@@ -48,7 +48,8 @@ async def offer(
     )
     yield wpb.StateGetResponse(offer=wpb.Manifest(state=summary))
     async for section in sections:
-        if digest_of(section.data) != section.header.digest:  # only the holder can get rid of it
+        # Checked here too, since only the holder can get rid of a damaged section.
+        if await asyncio.to_thread(digest_of, section.data) != section.header.digest:
             runtime.cache.evict([section.header.key])
             raise Fault(Reason.CACHE_DAMAGED, f"{section.header} does not match its digest")
         for frame in encoder.frames(section, wpb.OP_STATE_PUT, compress=request.compress):
@@ -116,7 +117,7 @@ async def _restore(
         decoder = Decoder(job.lease, runtime.engine.fingerprint_digest, loader.admit)
         started_s, stalled_s, wire_bytes = time.monotonic(), 0.0, 0
         while response := await _next(responses):
-            wire_bytes += response.frame.ByteSize()
+            wire_bytes += wire_size(response.frame)
             if section := decoder.feed(response.frame):
                 stalled_s += await loader.feed(section, received=True)
         decoder.finish()

@@ -18,15 +18,21 @@ Reply = Callable[[wpb.TransferResponse], Awaitable[None]]
 class Inbox:
     """A lease that expects a transfer. Meanwhile it loads the pages that the sender may leave out."""
 
-    def __init__(self, runtime: Runtime, job: Job) -> None:
-        self._runtime, self._job, self.fingerprint = runtime, job, job.work.fingerprint
+    def __init__(self, runtime: Runtime, job: Job, moving: Callable[[], Awaitable[None]] | None = None) -> None:
+        """With `moving`, the state is a running stream's, and may bring new tokens. It is awaited once all have come."""
+        self._runtime, self._job, self._moving = runtime, job, moving
+        self.fingerprint = job.work.fingerprint
         job.staging = Staging()
-        held = MISS if job.work.cold else runtime.cache.whole_pages(job.chain, job.n_prompt)
+        n_tokens = len(job.tokens) if moving else job.n_prompt
+        reusable_tokens = job.n_prompt if runtime.engine.exact else n_tokens
+        held = MISS if job.work.cold else runtime.cache.whole_pages(job.chain, reusable_tokens)
         self.held_pages = len(held.headers)
-        self._loader = Loader(runtime, job, job.n_prompt, job.staging)
+        self.grant = wpb.Grant(lease=job.lease, held_pages=self.held_pages, sharing=runtime.links.offer)
+        self._loader = Loader(runtime, job, n_tokens, job.staging)
         self.priming = asyncio.create_task(self._loader.feed_cached(runtime.cache.read(held.headers)))
 
     async def receive(self, first: wpb.TransferRequest, rest: AsyncIterator[wpb.TransferRequest], reply: Reply) -> None:
+        """Restores the frames' sections, and acknowledges each. Raises a Fault if the state is not good."""
         runtime, job = self._runtime, self._job
         decoder = Decoder(job.lease, self.fingerprint, self._loader.admit)
         try:
@@ -34,15 +40,19 @@ class Inbox:
             frame: wpb.TransferRequest | None = first
             stalled_s = 0.0
             while frame is not None:
-                if section := decoder.feed(frame):
-                    ack = wpb.TransferResponse(ack=wpb.SectionAck(stalled_s=stalled_s))
+                if self._moving:
+                    await self._loader.extend(frame.section)
+                is_shared = frame.HasField("shared")
+                if section := await asyncio.to_thread(decoder.feed, frame) if is_shared else decoder.feed(frame):
+                    await reply(wpb.TransferResponse(ack=wpb.SectionAck(stalled_s=stalled_s)))
                     stalled_s = await self._loader.feed(section, received=True)
-                    await reply(ack)
                 frame = await anext(rest, None)
             decoder.finish()
+            if self._moving:
+                await self._moving()
             await self._loader.finish(Ending.APPLY if decoder.op == wpb.OP_DECODE_APPLY else Ending.PUT)
         except BaseException as error:
             fault = error if isinstance(error, Fault) else Fault(Reason.LINK_FAILED, "the transfer broke off")
             # The sender tells the coordinator: only the sender's end can tell a short stream from its own death.
-            runtime.thread.call(runtime.scheduler.poison, job, fault)
+            runtime.thread.call(runtime.scheduler.health.poison, job, fault)
             raise

@@ -22,12 +22,13 @@ def _note(job: Job, reason: Reason, detail: str) -> None:
 
 
 async def start_prefill(runtime: Runtime, job: Job) -> None:
+    """Restores what can be had of the job's tokens. The engine thread then evaluates the rest."""
     await _restore_best(runtime, job)
     if job.state is State.PREFILLING and job.chain.cuts.next_tile(job.n_tokens):
         if runtime.vision is None:
             raise Fault(Reason.ENGINE_FAILED, "the prompt has an image, and this worker has no projector")
         async for start, patch in runtime.vision.encode(job.chain, job.work.images, job.n_tokens):
-            await runtime.thread.call(runtime.scheduler.add_patch, job, start, patch)
+            await runtime.thread.call(runtime.scheduler.stepper.add_patch, job, start, patch)
 
 
 async def _restore_best(runtime: Runtime, job: Job) -> None:

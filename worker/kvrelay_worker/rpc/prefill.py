@@ -12,9 +12,10 @@ from kvrelay_worker.restore.resume import start_prefill
 from kvrelay_worker.rpc.call import Call
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Advanced, Event, Recomputed
+from kvrelay_worker.state.matching import MISS
 from kvrelay_worker.state.sections import CHECKPOINT, PAGE, Section
 from kvrelay_worker.transfer.frames import Encoder
-from kvrelay_worker.transfer.sender import WINDOW_SECTIONS, Outgoing, Sender
+from kvrelay_worker.transfer.sender import WINDOW_SECTIONS, Outgoing, Sender, add_to_manifest
 
 
 class PrefillCall(Call):
@@ -25,6 +26,8 @@ class PrefillCall(Call):
         self._request, self._encoder = request, encoder
         self._advances: asyncio.Queue[Advanced] = asyncio.Queue()
         self._manifest = wpb.StateSummary(fingerprint=request.work.fingerprint)
+        # By their ends: the prompt's pages, if all its state was cached. Held here, they are safe from eviction.
+        self._cached_pages: dict[int, Section] = {}
 
     def _deliver(self, event: Event) -> None:
         if isinstance(event, Advanced):
@@ -32,7 +35,7 @@ class PrefillCall(Call):
         super()._deliver(event)
 
     async def run(self, write: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
-        """Starts with the slot granted."""
+        """Fills the slot, which has been granted, and reports until the state is sent or a fault ends the call."""
         turn = asyncio.Lock()
 
         async def reply(response: wpb.PrefillResponse) -> None:
@@ -40,7 +43,7 @@ class PrefillCall(Call):
                 await write(response)
 
         try:
-            self._spawn(start_prefill(self._runtime, self.job))
+            self._spawn(self._start())
             self._spawn(self._send() if self._request.decode_address else self._send_back(reply))
             while not isinstance(event := await self._events.get(), wpb.Manifest | Fault):
                 if isinstance(event, Advanced):
@@ -58,10 +61,25 @@ class PrefillCall(Call):
         finally:
             await self._close("prefill")
 
+    async def _start(self) -> None:
+        """Starts the prefill, unless all its state is in RAM. That goes straight to the receiver, which checks it."""
+        runtime, job = self._runtime, self.job
+        hit = runtime.cache.match(job.chain, job.n_prompt, runtime.reuse) if self._request.decode_address else MISS
+        found = [section for header in hit.headers if (section := runtime.cache.get(header.kind, header.key))]
+        # A page that runs on past the prompt has to be cut, which takes the engine.
+        is_whole = len(found) == len(hit.headers) and all(header.n_tokens <= job.n_prompt for header in hit.headers)
+        if job.work.cold or hit.n_tokens < job.n_prompt or not is_whole:
+            await start_prefill(runtime, job)
+            return
+        self._cached_pages = {section.header.n_tokens: section for section in found if section.header.kind == PAGE}
+        trailing = [section for section in found if section.header.kind != PAGE]
+        await runtime.thread.call(runtime.scheduler.restorer.skip_load, job, trailing)
+
     async def _send(self) -> None:
-        links = self._runtime.links
-        async with links.use(self._request.decode_address) as link:
-            await Sender(link, self._encoder, links.compression, self._sent).send(self._outgoing())
+        links, address = self._runtime.links, self._request.decode_address
+        segments = links.segments_for(self._request.grant, address)
+        async with links.use(address) as link:
+            await Sender(link, self._encoder, links.compression, self._sent, segments).send(self._outgoing())
         self._deliver(wpb.Manifest(state=self._manifest))
 
     def _sent(self, sent: wpb.Sent) -> None:
@@ -70,23 +88,18 @@ class PrefillCall(Call):
 
     async def _send_back(self, reply: Callable[[wpb.PrefillResponse], Awaitable[None]]) -> None:
         compress = self._runtime.links.compression != "off"
-        async for section, _ in self._outgoing():
+        async for section, *_ in self._outgoing():
             for frame in self._encoder.frames(section, wpb.OP_STATE_PUT, compress=compress):
                 await reply(wpb.PrefillResponse(frame=frame))
         self._deliver(wpb.Manifest(state=self._manifest))
 
     async def _outgoing(self) -> AsyncIterator[Outgoing]:
-        manifest, last_page = self._manifest, page_start(self.job.n_prompt)
-        op = wpb.OP_STATE_PUT
+        last_page, op = page_start(self.job.n_prompt), wpb.OP_STATE_PUT
         async for section in self._sections():
-            header = section.header
-            if header.kind == PAGE:
-                manifest.n_tokens, manifest.last_page_key = header.n_tokens, header.key
-                op = wpb.OP_DECODE_APPLY if header.n_tokens > last_page else op
-            manifest.digests.append(header.digest)
-            manifest.state_bytes += header.length
+            if section.header.kind == PAGE and section.header.n_tokens > last_page:
+                op = wpb.OP_DECODE_APPLY
+            add_to_manifest(self._manifest, section.header)
             yield Outgoing(section, op)
-        manifest.next_pos = self.job.next_pos
 
     async def _sections(self) -> AsyncIterator[Section]:
         """Each page that the peer lacks, as soon as it is whole, and the checkpoints among them; at last the logits."""
@@ -108,21 +121,25 @@ class PrefillCall(Call):
                 yield await fetching.popleft()
             if not resumed:  # the first advance is what came from a cache, and the prefill passes none of its stops
                 resumed = True
-                stops = [
-                    stop for stop in runtime.scheduler.archive.stops(job) if held_tokens < stop < advanced.n_tokens
-                ]
-                for earlier in filter(None, (runtime.cache.get(CHECKPOINT, job.chain.key(stop)) for stop in stops)):
-                    yield earlier
+                for stop in self._checkpoint_stops():
+                    earlier = runtime.cache.get(CHECKPOINT, job.chain.key(stop))
+                    if earlier and held_tokens < stop < advanced.n_tokens:
+                        yield earlier
             for section in advanced.sections:
-                # A resumed prefill brings up the state it started from. Logits there would not be the trailing ones.
-                if section.header.n_tokens > held_tokens and (
-                    section.header.kind == CHECKPOINT or sent_tokens == job.n_prompt
-                ):
+                # A resumed prefill brings up the state it started from, whose logits are not the trailing ones.
+                end = section.header.n_tokens
+                is_wanted = section.header.kind == CHECKPOINT and end > held_tokens and end in self._checkpoint_stops()
+                if is_wanted or end == job.n_prompt:
                     yield section
+
+    def _checkpoint_stops(self) -> list[int]:
+        """Where the checkpoints lie that are to be sent. A file gets them all, since it has no peer to pull from."""
+        archive = self._runtime.scheduler.archive
+        return archive.travelling_stops(self.job) if self._request.decode_address else archive.stops(self.job)
 
     def _page(self, end: int) -> Awaitable[Section]:
         runtime, job = self._runtime, self.job
-        if not (section := runtime.cache.get(PAGE, job.chain.key(end))):
+        if not (section := self._cached_pages.get(end) or runtime.cache.get(PAGE, job.chain.key(end))):
             return runtime.thread.call(runtime.scheduler.export_page, job, end)
         found: asyncio.Future[Section] = asyncio.get_running_loop().create_future()
         found.set_result(section)

@@ -12,9 +12,14 @@ from kvrelay_worker.scheduler.jobs import Job
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Section
 
+# The checkpoints inside a prompt may add this share to its handoff, or so many bytes if that is more.
+_TRAVELLING_SHARE, _TRAVELLING_BYTES = 0.25, 4 << 20
+
 
 @dataclass(frozen=True)
 class CheckpointPolicy:
+    """Where a prompt gets checkpoints, as --checkpoint-every and --checkpoints say."""
+
     every_tokens: int = 4096
     # Per prompt, beside the one at its end.
     count: int = 8
@@ -32,6 +37,8 @@ class CheckpointPolicy:
 
 
 class Archive:
+    """Exports a slot's pages, checkpoints and logits as they become whole, and caches them."""
+
     def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy) -> None:
         self._engine, self._cache, self._policy = engine, cache, policy
 
@@ -46,7 +53,23 @@ class Archive:
             stops = self._policy.stops(job.n_prompt, [*job.image_ends[-1:], *forks], job.image_ends[-2::-1])
         return [*sorted(set(map(job.chain.cuts.floor, stops)) - {0}), job.n_prompt]
 
+    def travelling_stops(self, job: Job) -> list[int]:
+        """The stops whose checkpoints are worth a place in a handoff: the last, and a few of those before it.
+
+        The others stay in this worker's cache, from which a peer can pull them. Any thread may ask.
+        """
+        *earlier, last = self.stops(job)
+        token_bytes, checkpoint_bytes = job.units.state_sizes()
+        room_bytes = max(_TRAVELLING_SHARE * (last * token_bytes + checkpoint_bytes), _TRAVELLING_BYTES)
+        travelling = [last]
+        for stop in reversed(earlier):
+            if (room_bytes := room_bytes - job.units.max_checkpoint_bytes(stop)) < 0:
+                break
+            travelling.insert(0, stop)
+        return travelling
+
     def page(self, job: Job, end: int) -> Section:
+        """Exports the page that ends at token `end`, without caching it."""
         return Section.of(PAGE, job.chain, end, job.units.export_page(job.slot, job.chain.cuts, end))
 
     def prefilled(self, job: Job, row: Logits | None) -> list[Section]:
@@ -59,22 +82,43 @@ class Archive:
             if end == job.n_prompt:
                 self._engine.repack(job.slot)
             if job.answer is None or self._cache.would_keep(job.chain, end):
-                sections += self._checkpoint(job)
-                if end == job.n_prompt and row is not None:
-                    sections.append(Section.of(LOGITS, job.chain, end, row.astype("<f4").view(np.uint8)))
+                sections = self.trailing(job, row) if end == job.n_prompt and row is not None else self._checkpoint(job)
         for section in sections:
             self._cache.put(section)
         return sections
 
+    def trailing(self, job: Job, row: Logits) -> list[Section]:
+        """What follows the pages of the slot's state: its checkpoint, if it has one, and its last row of logits."""
+        self._catch_up(job)
+        logits = Section.of(LOGITS, job.chain, job.n_tokens, row.astype("<f4").view(np.uint8))
+        return [*self._checkpoint(job), logits]
+
+    def store_filled_page(self, job: Job) -> bool:
+        """Stores the next page that an answer has filled, so that little is left for its end. False if there is none."""
+        end = page_start(job.archived_tokens + 1) + PAGE_TOKENS
+        if end > job.n_tokens or not self._keeps_answer(job):
+            return False
+        self._catch_up(job)
+        self._store_pages(job, end)
+        return job.archived_tokens == end
+
     def answered(self, job: Job) -> None:
         """Stores the generated tokens, which the next turn of a chat sends back as prompt."""
-        if self._engine.exact or not job.cacheable or job.n_tokens <= job.n_prompt:
+        if not self._keeps_answer(job):
             return
-        job.chain.extend(job.tokens[len(job.chain.tokens) : job.n_tokens])
+        self._catch_up(job)
         self._store_pages(job, job.n_tokens)
         if self._cache.would_keep(job.chain, job.n_tokens, job.staging):
             for section in self._checkpoint(job):
                 self._cache.put(section, job.staging)
+
+    def _keeps_answer(self, job: Job) -> bool:
+        return self._cache.enabled and job.cacheable and not self._engine.exact and job.n_tokens > job.n_prompt
+
+    def _catch_up(self, job: Job) -> None:
+        """Gives the chain the keys of the tokens that were generated since it was last needed."""
+        if len(job.chain.tokens) < job.n_tokens:
+            job.chain.extend(job.tokens[len(job.chain.tokens) : job.n_tokens])
 
     def _checkpoint(self, job: Job) -> list[Section]:
         if not job.units.needs_checkpoint:

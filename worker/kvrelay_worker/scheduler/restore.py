@@ -3,26 +3,50 @@
 Pages come in order, then the checkpoint, then the logits. Nothing is recorded in the job before `seal`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.cuts import Cuts
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import Chain, child_key, page_start
+from kvrelay_worker.engine.units import Units
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.jobs import Job, Load
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Section, digest_of
 
 
+class Inspected(NamedTuple):
+    """A section, and what a pass over its bytes found."""
+
+    section: Section
+    digest: bytes
+    # What is wrong with its values, if its digest is right.
+    fault: Fault | None
+
+
+def inspect(units: Units, section: Section) -> Inspected:
+    """Does the part of a restore's checks that reads every byte. It needs no engine, so any thread may call it."""
+    header, digest, fault = section.header, digest_of(section.data), None
+    try:
+        is_state = digest == header.digest and header.kind != LOGITS
+        if is_state and not units.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
+            fault = Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
+    except EngineError as error:
+        fault = Fault(Reason.RESTORE_FAILED, f"{header}: {error}")
+    return Inspected(section, digest, fault)
+
+
 def _cuts_of(header: Header, chain: Chain) -> Cuts:
-    """A cached page may run on past the tokens that we share with it."""
+    """The cuts of a page's own tokens, since a cached page may run on past those that we share with it."""
     if header.tail == chain.tail(header.n_tokens).tobytes():
         return chain.cuts
     return Cuts(np.concatenate([chain.tokens[: page_start(header.n_tokens)], np.frombuffer(header.tail, np.int32)]))
 
 
 def check_length(job: Job, header: Header) -> None:
-    """Needs no data, so a receiver calls it before it sets memory aside."""
+    """Raises a Fault unless this model's state has the header's length. A receiver asks before it sets memory aside."""
     units = job.units
     if header.kind == LOGITS:
         if header.length != (expected := 4 * units.engine.vocabulary.size):
@@ -36,10 +60,11 @@ def check_length(job: Job, header: Header) -> None:
         raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, above the limit of {limit}")
 
 
-def restore(job: Job, load: Load, section: Section, *, received: bool) -> None:
+def restore(job: Job, load: Load, inspected: Inspected, *, received: bool) -> None:
+    """Puts a section into the slot, or raises a Fault unless it is the sound next part of the expected state."""
+    section, digest, fault = inspected
     header, units = section.header, job.units
     check_length(job, header)
-    digest = digest_of(section.data)
     if digest != header.digest or len(section.data) != header.length:
         raise Fault(Reason.BAD_CHECKSUM, f"{header} does not match its digest")
     start, end = page_start(header.n_tokens), header.n_tokens
@@ -50,10 +75,10 @@ def restore(job: Job, load: Load, section: Section, *, received: bool) -> None:
     )
     if key != header.key or not header.tail.startswith(job.chain.tail(keep).tobytes()):
         raise Fault(Reason.BAD_FRAME, f"{header} is not part of the expected prompt")
+    if fault:
+        raise fault
 
     try:
-        if header.kind != LOGITS and not units.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
-            raise Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
         if header.kind == PAGE:
             if start != load.paged_tokens:
                 raise Fault(Reason.BAD_FRAME, f"{header} does not follow token {load.paged_tokens}")

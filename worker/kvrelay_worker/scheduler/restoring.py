@@ -9,7 +9,7 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_worker.scheduler import restore
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.health import SlotHealth
-from kvrelay_worker.scheduler.jobs import Ending, Job, Load, State
+from kvrelay_worker.scheduler.jobs import Advanced, Ending, Job, Load, State
 from kvrelay_worker.scheduler.outbox import Outbox
 from kvrelay_worker.scheduler.stepping import Stepper
 from kvrelay_worker.scheduler.totals import Totals
@@ -55,11 +55,12 @@ class Restorer:
             job.progress.restore_s += seconds
             self._totals.busy_s["restore"] += seconds
 
-    def restore(self, job: Job, section: Section, *, received: bool) -> None:
+    def restore(self, job: Job, inspected: restore.Inspected, *, received: bool) -> None:
         """Checks one section and puts it into the slot. A Fault leaves the slot poisoned."""
+        section = inspected.section
         with self._loading(job) as load:
             try:
-                restore.restore(job, load, section, received=received)
+                restore.restore(job, load, inspected, received=received)
             except Fault as fault:
                 if received:
                     raise
@@ -69,7 +70,30 @@ class Restorer:
             self._totals.received_bytes += section.header.length
         else:
             job.sources.append(section.header.key)
-        self._cache.put(section, load.staging if received else None)
+        # An exact worker computes an answer's tokens in other batches than a prompt's, so it caches only prompts.
+        if section.header.n_tokens <= job.n_prompt or not job.units.engine.exact:
+            self._cache.put(section, load.staging if received else None)
+
+    def extend_load(self, job: Job, tokens: list[int]) -> None:
+        """Adds tokens that a moving stream has generated since its lease was granted."""
+        with self._loading(job) as load:
+            engine = job.units.engine
+            if len(job.tokens) + len(tokens) > engine.slot_tokens:
+                raise Fault(Reason.UNMOVABLE, f"the stream has outgrown a slot of {engine.slot_tokens} tokens")
+            if not all(0 <= token < engine.vocabulary.size for token in tokens):
+                raise Fault(Reason.BAD_FRAME, "a page names a token that the model does not have")
+            job.tokens += tokens
+            job.chain.extend(tokens)
+            load.n_tokens = len(job.tokens)
+
+    def skip_load(self, job: Job, sections: list[Section]) -> None:
+        """Leaves the slot empty, because all the state that the job is to send is cached. `sections` end it."""
+        self.begin_load(job, 0, None)
+        with self._loading(job):
+            job.load, job.progress.cached_tokens = None, job.n_prompt
+        job.become(State.WAITING)
+        self._totals.resumed(job.n_prompt, pulled=False)
+        self._outbox.add(job, Advanced(job.n_prompt, wpb.PrefillProgress(cached_tokens=job.n_prompt), sections))
 
     def finish_load(self, job: Job, ending: Ending, manifest: wpb.StateSummary | None) -> None:
         """Seals the state, and starts the job on it. A pull has no coordinator, so its `manifest` is checked here."""

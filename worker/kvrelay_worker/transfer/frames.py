@@ -20,7 +20,7 @@ MAX_PAYLOAD_BYTES = MAX_FRAME_BYTES - 1024
 _ENVELOPE_BYTES = 64
 
 
-def wire_bytes(frame: wpb.TransferRequest) -> int:
+def wire_size(frame: wpb.TransferRequest) -> int:
     """The size of a frame as sent, with the bytes that it names in shared memory."""
     if frame.codec != wpb.CODEC_RAW:
         return frame.ByteSize()

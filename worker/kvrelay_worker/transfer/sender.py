@@ -13,17 +13,29 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.process import cancel, first_of
-from kvrelay_worker.state.sections import Section
+from kvrelay_worker.state.sections import PAGE, Header, Section
 from kvrelay_worker.transfer import shared
-from kvrelay_worker.transfer.frames import Encoder, wire_bytes
+from kvrelay_worker.transfer.frames import Encoder, wire_size
 from kvrelay_worker.transfer.links import Compression, Link
 
 WINDOW_SECTIONS = 2
 
 
 class Outgoing(NamedTuple):
+    """A section, and how it is to be sent."""
+
     section: Section
     op: wpb.Op.ValueType
+    # The receiver may not know the tokens of its page.
+    with_tokens: bool = False
+
+
+def add_to_manifest(manifest: wpb.StateSummary, header: Header) -> None:
+    """Records a section that is being sent."""
+    if header.kind == PAGE:
+        manifest.n_tokens, manifest.next_pos, manifest.last_page_key = header.n_tokens, header.next_pos, header.key
+    manifest.digests.append(header.digest)
+    manifest.state_bytes += header.length
 
 
 class _Unacknowledged:
@@ -66,12 +78,14 @@ class Sender:
     async def _write(self, sections: AsyncIterator[Outgoing]) -> None:
         # When the call has ended, the reader learns why.
         with suppress(grpc.RpcError, asyncio.InvalidStateError):
-            async for section, op in sections:
+            async for section, op, with_tokens in sections:
                 await self._window.acquire()
                 sent = _Unacknowledged(len(section.data), compressed=self._link.meter.should_compress(self._mode))
                 self._unacknowledged.append(sent)
                 for frame in await self._frames(section, op, sent):
-                    sent.wire_bytes += wire_bytes(frame)
+                    if with_tokens:
+                        frame.section.tokens = section.header.tail
+                    sent.wire_bytes += wire_size(frame)
                     await self._call.write(frame)
             await self._call.done_writing()
 
