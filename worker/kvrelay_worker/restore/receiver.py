@@ -19,7 +19,7 @@ class Inbox:
     """A lease that expects a transfer. Meanwhile it loads the pages that the sender may leave out."""
 
     def __init__(self, runtime: Runtime, job: Job, moving: Callable[[], Awaitable[None]] | None = None) -> None:
-        """With `moving`, the state is a running stream's, and may bring new tokens. It is awaited once all have come."""
+        """With `moving`, the state is a running stream's, and may bring new tokens. It is awaited after the last."""
         self._runtime, self._job, self._moving = runtime, job, moving
         self.fingerprint = job.work.fingerprint
         job.staging = Staging()

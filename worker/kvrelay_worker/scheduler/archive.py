@@ -9,6 +9,7 @@ from kvrelay_common.pages import PAGE_TOKENS, page_start
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.scheduler.jobs import Job
+from kvrelay_worker.state import buffers
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Section
 
@@ -70,7 +71,8 @@ class Archive:
 
     def page(self, job: Job, end: int) -> Section:
         """Exports the page that ends at token `end`, without caching it."""
-        return Section.of(PAGE, job.chain, end, job.units.export_page(job.slot, job.chain.cuts, end))
+        memory = buffers.take(job.units.page_bytes(job.chain.cuts, end))
+        return Section.of(PAGE, job.chain, end, job.units.export_page(job.slot, job.chain.cuts, end, memory))
 
     def prefilled(self, job: Job, row: Logits | None) -> list[Section]:
         """Stores what the last chunk of prompt completed. Returns the checkpoint and logits taken at its end."""
@@ -94,7 +96,7 @@ class Archive:
         return [*self._checkpoint(job), logits]
 
     def store_filled_page(self, job: Job) -> bool:
-        """Stores the next page that an answer has filled, so that little is left for its end. False if there is none."""
+        """Stores the next page that an answer has filled, to leave little for its end. False if there is none."""
         end = page_start(job.archived_tokens + 1) + PAGE_TOKENS
         if end > job.n_tokens or not self._keeps_answer(job):
             return False
@@ -123,7 +125,8 @@ class Archive:
     def _checkpoint(self, job: Job) -> list[Section]:
         if not job.units.needs_checkpoint:
             return []
-        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, job.units.export_checkpoint(job.slot))]
+        memory = buffers.take(job.units.checkpoint_bytes(job.slot))
+        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, job.units.export_checkpoint(job.slot, memory))]
 
     def _store_pages(self, job: Job, n_tokens: int) -> None:
         while job.archived_tokens < n_tokens:

@@ -11,7 +11,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.cuts import Cuts
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import Chain, child_key, page_start
-from kvrelay_worker.engine.units import Units
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.jobs import Job, Load
 from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Header, Section, digest_of
@@ -26,12 +26,12 @@ class Inspected(NamedTuple):
     fault: Fault | None
 
 
-def inspect(units: Units, section: Section) -> Inspected:
+def inspect(packer: Packer, section: Section) -> Inspected:
     """Does the part of a restore's checks that reads every byte. It needs no engine, so any thread may call it."""
     header, digest, fault = section.header, digest_of(section.data), None
     try:
         is_state = digest == header.digest and header.kind != LOGITS
-        if is_state and not units.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
+        if is_state and not packer.is_finite(section.data, checkpoint=header.kind == CHECKPOINT):
             fault = Fault(Reason.NON_FINITE_STATE, f"{header} holds NaN or infinity")
     except EngineError as error:
         fault = Fault(Reason.RESTORE_FAILED, f"{header}: {error}")
@@ -47,23 +47,23 @@ def _cuts_of(header: Header, chain: Chain) -> Cuts:
 
 def check_length(job: Job, header: Header) -> None:
     """Raises a Fault unless this model's state has the header's length. A receiver asks before it sets memory aside."""
-    units = job.units
+    packer = job.units
     if header.kind == LOGITS:
-        if header.length != (expected := 4 * units.engine.vocabulary.size):
+        if header.length != (expected := 4 * packer.engine.vocabulary.size):
             raise Fault(Reason.BAD_LOGITS, f"the logits have {header.length} bytes, not {expected}")
     elif header.kind == PAGE:
-        if header.length != (expected := units.page_bytes(_cuts_of(header, job.chain), header.n_tokens)):
+        if header.length != (expected := packer.page_bytes(_cuts_of(header, job.chain), header.n_tokens)):
             raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, not {expected}")
-    elif header.kind != CHECKPOINT or not units.needs_checkpoint:
+    elif header.kind != CHECKPOINT or not packer.needs_checkpoint:
         raise Fault(Reason.BAD_FRAME, f"this model has no sections of kind {header.kind}")
-    elif header.length > (limit := units.max_checkpoint_bytes(header.n_tokens)):
+    elif header.length > (limit := packer.max_checkpoint_bytes(header.n_tokens)):
         raise Fault(Reason.BAD_FRAME, f"{header} has {header.length} bytes, above the limit of {limit}")
 
 
 def restore(job: Job, load: Load, inspected: Inspected, *, received: bool) -> None:
     """Puts a section into the slot, or raises a Fault unless it is the sound next part of the expected state."""
     section, digest, fault = inspected
-    header, units = section.header, job.units
+    header, packer = section.header, job.units
     check_length(job, header)
     if digest != header.digest or len(section.data) != header.length:
         raise Fault(Reason.BAD_CHECKSUM, f"{header} does not match its digest")
@@ -82,14 +82,14 @@ def restore(job: Job, load: Load, inspected: Inspected, *, received: bool) -> No
         if header.kind == PAGE:
             if start != load.paged_tokens:
                 raise Fault(Reason.BAD_FRAME, f"{header} does not follow token {load.paged_tokens}")
-            units.import_page(job.slot, section.data, _cuts_of(header, job.chain), end, keep)
+            packer.import_page(job.slot, section.data, _cuts_of(header, job.chain), end, keep)
             load.paged_tokens, load.last_page_key = keep, key
         elif header.kind == CHECKPOINT and end < load.n_tokens:
             pass  # an earlier checkpoint, which travels along for the cache
         elif load.paged_tokens != load.n_tokens or end != load.n_tokens or load.logits:
             raise Fault(Reason.BAD_FRAME, f"{header} is out of order")
         elif header.kind == CHECKPOINT:
-            units.import_checkpoint(job.slot, section.data)
+            packer.import_checkpoint(job.slot, section.data)
             load.checkpoint = section
         elif not np.isfinite(section.data.view("<f4")).all():
             raise Fault(Reason.NON_FINITE_LOGITS, "the trailing logits are not finite")

@@ -9,12 +9,12 @@ from blake3 import blake3
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import fingerprint_digest
-from kvrelay_worker.engine.units import Units
+from kvrelay_worker.engine.packer import Packer
 
 
 class Kinship:
-    def __init__(self, units: Units, group: str | None) -> None:
-        engine = units.engine
+    def __init__(self, packer: Packer, group: str | None) -> None:
+        engine = packer.engine
         self._fingerprint, parts = engine.fingerprint_digest, dict(engine.fingerprint)
         if group:
             # The operator vouches for the weights. A slip must still not pair models of different shapes.
@@ -23,9 +23,9 @@ class Kinship:
             parts["weights"] = f"{group} {engine.weights.architecture} {engine.state_sizes()} {pieces}"
         self.kin = fingerprint_digest(parts)
         undrafted = fingerprint_digest({name: value for name, value in parts.items() if name != "draft"})
-        self.accepted = {undrafted: Units(engine), self.kin: units}
+        self.accepted = {undrafted: Packer(engine), self.kin: packer}
 
-    def units_for(self, work: wpb.Work, *, receiving: bool) -> Units:
+    def units_for(self, work: wpb.Work, *, receiving: bool) -> Packer:
         """How the work's sections are made up. Raises a Fault unless this worker can take it."""
         if work.fingerprint == self._fingerprint and work.kin in (b"", self.kin):
             return self.accepted[self.kin]
