@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvrelay_common.pace import TILE_TOKENS
+from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import START, Position
 from kvrelay_worker.engine.context import Blob, Context, Logits, Rows, Run
 from kvrelay_worker.engine.engine import Engine
@@ -64,7 +64,7 @@ class Drafter:
                     rows = list(self._target.context.hidden_rows(start, end))
                     follower.rows = rows if follower.ahead else follower.rows + rows
                 follower.ahead = 0
-                if len(follower.backlog) >= TILE_TOKENS and not run.drafted:
+                if len(follower.backlog) >= EFFICIENT_CHUNK and not run.drafted:
                     self.catch_up(run.sequence)
 
     def take_back(self, slot: int, count: int) -> None:

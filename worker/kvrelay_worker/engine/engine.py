@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvrelay_common.pace import TILE_TOKENS
+from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
 from kvrelay_worker.engine.families import Dense, family_of, has_own_memory
 from kvrelay_worker.engine.layout import EngineOptions, fingerprint_of, lay_out
+from kvrelay_worker.engine.pickers import sampling_threads
 from kvrelay_worker.engine.shifting import shifts_cleanly
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError
@@ -33,6 +34,7 @@ class Engine:
         """With `head_of`, this engine runs the MTP head that drafts for that one."""
         self.options = options
         self.weights, self.vocabulary = weights, weights.vocabulary
+        self.sampling_threads = sampling_threads(options.threads, weights.vocabulary_size, on_gpu=bool(weights.gpus))
         self.slots, self.exact = options.slots, options.exact
         layout, family = lay_out(weights, options), family_of(weights, head=head_of is not None)
         self.slot_tokens, self.pool_tokens = layout.slot_tokens, layout.slot_tokens * layout.contexts
@@ -76,7 +78,7 @@ class Engine:
     def _time_steps(self) -> tuple[float, float]:
         """First estimates of a prompt token's time and a decode step's."""
         context, times, position = self.context, [], 0
-        for count in (TILE_TOKENS, 1, 1, 1):
+        for count in (EFFICIENT_CHUNK, 1, 1, 1):
             started_s = time.monotonic()
             context.evaluate([Run(0, [0] * count, text_position(position), True)])
             times.append((time.monotonic() - started_s) / count)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay_common.pace import TILE_TOKENS
+from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.shape import MICRO_BATCH_TOKENS, ContextShape
@@ -55,9 +55,9 @@ def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
         return PAGE_TOKENS
     if options.batch_tokens is None:
         return max(_GPU_BATCH_TOKENS if weights.gpus else PAGE_TOKENS, options.micro_batch_tokens or 0)
-    if options.batch_tokens < (least := max(TILE_TOKENS, options.slots, options.draft_tokens + 1)):
+    if options.batch_tokens < (least := max(EFFICIENT_CHUNK, options.slots, options.draft_tokens + 1)):
         raise ModelError(
-            f"--batch-size {options.batch_tokens} is below {least}: a batch must hold {TILE_TOKENS} tokens, "
+            f"--batch-size {options.batch_tokens} is below {least}: a batch must hold {EFFICIENT_CHUNK} tokens, "
             "a token for each of --slots, and one draft"
         )
     return options.batch_tokens
