@@ -34,9 +34,17 @@ class InvalidRequestError(KvrelayError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """The prompt leaves no room for an answer."""
+    """The prompt leaves no room for an answer.
+
+    `prompt_tokens` is how many were needed, or a lower bound, and `context_tokens` how many fit. Zero is unknown.
+    """
 
     code = "context_length_exceeded"
+
+    def __init__(self, message: str, *, field: str = "", prompt_tokens: int = 0, context_tokens: int = 0) -> None:
+        super().__init__(message, field=field)
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens
 
 
 class RequestTooLargeError(InvalidRequestError):
@@ -146,8 +154,7 @@ _GENERAL = (
 )
 _BY_STATUS = {kind.grpc_status: kind for kind in _GENERAL}
 _BY_CODE = {
-    kind.code: kind
-    for kind in (*_GENERAL, ContextLengthError, IncompatibleStateError, RequestTooLargeError, TransferInterruptedError)
+    kind.code: kind for kind in (*_GENERAL, IncompatibleStateError, RequestTooLargeError, TransferInterruptedError)
 }
 
 
@@ -155,6 +162,8 @@ def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tupl
     """The code, details and trailing metadata with which a server ends a call."""
     message = error.message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     detail = pb.Error(code=error.code, message=message, field=error.field[:200])
+    if isinstance(error, ContextLengthError):
+        detail.prompt_tokens, detail.context_tokens = error.prompt_tokens, error.context_tokens
     return error.grpc_status, message, ((_DETAIL_KEY, detail.SerializeToString()),)
 
 
@@ -174,6 +183,9 @@ def is_transport_error(error: grpc.RpcError) -> bool:
 def from_rpc_error(error: grpc.RpcError) -> KvrelayError:
     """The typed error for a failed call, whether a kvrelay server or gRPC itself ended it."""
     if detail := _detail(error):
+        if detail.code == ContextLengthError.code:
+            sizes = {"prompt_tokens": detail.prompt_tokens, "context_tokens": detail.context_tokens}
+            return ContextLengthError(detail.message, field=detail.field, **sizes)
         return _BY_CODE.get(detail.code, KvrelayError)(detail.message, field=detail.field)
     details = error.details() or error.code().name
     # gRPC reports an oversized message with the status that also means a full queue.

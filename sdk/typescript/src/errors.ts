@@ -31,6 +31,9 @@ export class InvalidRequestError extends KvrelayError {
 /** The prompt leaves no room for an answer. */
 export class ContextLengthError extends InvalidRequestError {
   static override readonly code = "context_length_exceeded";
+  /** How many tokens were needed, or a lower bound, and how many fit. Zero is unknown. */
+  promptTokens = 0;
+  contextTokens = 0;
 }
 
 /** The request has more bytes than a server accepts. */
@@ -121,7 +124,9 @@ export function fromStatus(failure: StatusObject): KvrelayError {
   const detail = detailOf(failure);
   if (detail) {
     // A newer server's code is kept, in the class of its status.
-    return new (BY_CODE.get(detail.code) ?? general)(detail.message, { code: detail.code, field: detail.field });
+    const { code, field, promptTokens, contextTokens } = detail;
+    const error = new (BY_CODE.get(code) ?? general)(detail.message, { code, field });
+    return error instanceof ContextLengthError ? Object.assign(error, { promptTokens, contextTokens }) : error;
   }
   // gRPC reports an oversized message with the status that also means a full queue.
   if (failure.code === status.RESOURCE_EXHAUSTED && failure.details.includes("larger than max")) {

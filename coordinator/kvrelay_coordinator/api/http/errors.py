@@ -1,6 +1,5 @@
 """Errors in OpenAI's shape, and in Anthropic's on its routes."""
 
-import re
 from typing import Any
 
 from kvrelay.errors import AttemptsExhaustedError, ContextLengthError, InvalidRequestError, KvrelayError
@@ -36,8 +35,8 @@ def anthropic_body(error: KvrelayError) -> dict[str, Any]:
     status, message = error.http_status, error.message
     if isinstance(error, ContextLengthError):
         # Claude Code compacts its conversation when it reads these words.
-        sizes = re.findall(r"(\d+) tokens", message)
-        message = "prompt is too long: " + (f"{sizes[0]} tokens > {sizes[1]} maximum" if len(sizes) == 2 else message)
+        sizes = f"{error.prompt_tokens} tokens > {error.context_tokens} maximum"
+        message = f"prompt is too long: {sizes if error.prompt_tokens and error.context_tokens else message}"
     elif error.field and not message.startswith(error.field):
         message = f"{error.field}: {message}"
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")

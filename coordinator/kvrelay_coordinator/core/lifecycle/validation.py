@@ -80,6 +80,8 @@ def token_budget(request: pb.GenerateRequest, prompt: pb.Prompt, n_prompt: int, 
             f"the prompt has {n_prompt} tokens, but the maximum context length is {context_tokens} tokens, "
             "the answer included",
             field=field,
+            prompt_tokens=n_prompt,
+            context_tokens=context_tokens,
         )
     room = context_tokens - n_prompt
     return min(room, request.max_tokens) if request.HasField("max_tokens") else room
@@ -95,11 +97,14 @@ def check_workers(need: Need, workers: Sequence[WorkerView]) -> None:
             raise InvalidRequestError(f"{reader} lacks the projector for this request's images", field=field)
         wanted = max(need.n_tokens, need.window_tokens) if field == "decode_worker" else need.prompt.n_tokens
         if wanted > (most := worker.report.context_tokens):
-            raise ContextLengthError(f"the request needs {wanted} tokens, but {worker.id} holds {most}", field=field)
+            message = f"the request needs {wanted} tokens, but {worker.id} holds {most}"
+            raise ContextLengthError(message, field=field, prompt_tokens=wanted, context_tokens=most)
     if need.projector:
         seeing = [w.report for w in workers if need.pin.reaches(w) and w.report.projector == need.projector]
         if seeing and need.prompt.n_tokens > (most := max(report.context_tokens for report in seeing)):
             raise ContextLengthError(
                 f"the prompt has {need.prompt.n_tokens} tokens, but the workers that read images hold at most {most}",
                 field="messages",
+                prompt_tokens=need.prompt.n_tokens,
+                context_tokens=most,
             )
