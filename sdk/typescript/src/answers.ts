@@ -2,7 +2,7 @@
 
 import type * as pb from "./gen/kvrelay/v1/inference_pb.js";
 import { FinishReason as Reason } from "./gen/kvrelay/v1/inference_pb.js";
-import type { Message } from "./options.js";
+import type { Message } from "./messages.js";
 
 /** A message without protobuf's own properties, and with numbers for 64-bit counts, which JSON can then print. */
 export type Plain<T> = T extends bigint

@@ -31,5 +31,6 @@ export {
   TransferInterruptedError,
   UnavailableError,
 } from "./errors.js";
+export type * from "./messages.js";
 export type * from "./options.js";
 export type { Stream } from "./stream.js";

@@ -1,6 +1,7 @@
-// What a caller passes in. Messages and tools have the shapes that OpenAI's API gives them.
+// What a caller passes in.
 
 import type { Progress } from "./answers.js";
+import type { Message, Tool } from "./messages.js";
 
 export interface TlsOptions {
   /** The authorities to trust, as PEM. Default: Node's own. */
@@ -26,34 +27,6 @@ export interface CallOptions {
   signal?: AbortSignal;
   /** For the whole call, over all coordinators. Default: none. */
   timeoutMs?: number;
-}
-
-export type ContentPart =
-  | { type: "text"; text: string }
-  | { type: "refusal"; refusal: string }
-  /** A data URL, or an http(s) URL on a host that the coordinator allows. */
-  | { type: "image_url"; image_url: string | { url: string; detail?: string } }
-  /** The bytes of a PNG, JPEG or WebP file. */
-  | { type: "image"; image: Uint8Array };
-
-export interface MessageToolCall {
-  id?: string;
-  type?: "function";
-  function: { name: string; arguments?: string | object };
-}
-
-export interface Message {
-  role: "system" | "developer" | "user" | "assistant" | "tool";
-  content?: string | readonly ContentPart[] | null;
-  reasoning_content?: string | null;
-  tool_calls?: readonly MessageToolCall[] | null;
-  tool_call_id?: string;
-  name?: string;
-}
-
-export interface Tool {
-  type?: "function";
-  function: { name: string; description?: string; parameters?: object };
 }
 
 export interface ChatOptions {
