@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from kvrelay import _requests, errors
+from kvrelay import Infill, _requests, errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
 from support import Pair
@@ -293,6 +293,10 @@ def test_options_make_the_requests_that_python_makes(node, scripted):
         {"role": "tool", "tool_call_id": "c", "content": "Sunny"},
     ]
     tools = [{"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": {}}}]
+    hidden = {"type": "function", "function": {"name": "f", "strict": True, "defer_loading": True}}
+    found = {"role": "tool", "content": [{"type": "tool_reference", "name": "f"}]}
+    numbers = """repeat_last_n typical_p top_n_sigma min_keep xtc_probability xtc_threshold dynatemp_range mirostat_eta
+        dynatemp_exponent dry_multiplier dry_base dry_allowed_length dry_penalty_last_n mirostat_tau"""
     cases = [
         {"prompt": "Hi", "temperature": 0, "top_k": 3, "top_p": 0.5, "min_p": 0.1, "seed": 0, "stop": "END"},
         {"prompt": [1, 2], "presence_penalty": 1, "frequency_penalty": -1, "repeat_penalty": 1.5, "regex": "a+"},
@@ -303,11 +307,27 @@ def test_options_make_the_requests_that_python_makes(node, scripted):
         {"prompt": "Hi", "model": "m", "max_tokens": 9, "cache_salt": "s", "stop": ["a", "b"], "n": None, "seed": -1},
         {"messages": [USER], "reasoning_effort": "low", "reasoning_budget": 0, "seed": 1},
         {"messages": [USER], "continue_final_message": True, "window": 512, "keep": 4, "seed": 1},
+        {"messages": [found], "tools": [hidden], "allowed_tools": ["f"], "add_generation_prompt": False, "seed": 1},
+        {"prompt": [1, 2, "a", "b", 3], "text_bias": {"ü": -2}, "min_tokens": 2, "stop_token_ids": [5], "priority": -1},
+        {"prompt": ["a", ["b", 4]], "prompt_logprobs": 0, "n_indent": 2, "t_max_predict_ms": 9, "mirostat": 2},
+        {"prompt": "Hi", "json_schema": {}, "strict": False, "samplers": ["dry"], "post_sampling_probs": True},
+        {"prompt": "Hi", "dry_sequence_breakers": [], **dict.fromkeys(numbers.split(), 1)},
     ]
     assert {name for case in cases for name in case} >= _requests.GenerateOptions.__annotations__.keys()
     script = "for (const options of input.cases) await new Client(input.address).generate(options);"
     node.run(script, address=scripted.address, cases=[camel(case) for case in cases])
     assert scripted.requests == [_requests.generate(case.pop("prompt", None), case) for case in cases]
+
+
+def test_an_infill_and_a_schema_with_a_bigint_reach_the_server(node, scripted):
+    script = """
+        const prompt = { prefix: "a", suffix: "b", middle: undefined, files: [{ name: "f.c", text: "c" }] };
+        await new Client(input.address).generate({ prompt, jsonSchema: { enum: [2n ** 63n - 1n, -5n, "5"] } });
+    """
+    node.run(script, address=scripted.address)
+    (request,) = scripted.requests
+    assert request.prompts == _requests.generate(Infill("a", "b", files=[("f.c", "c")]), {}).prompts
+    assert json.loads(request.constraint.json_schema) == {"enum": [2**63 - 1, -5, "5"]}
 
 
 def test_images_keys_and_large_numbers_reach_the_server(node, scripted):

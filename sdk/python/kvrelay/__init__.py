@@ -1,7 +1,8 @@
 """The kvrelay SDK. It needs only grpcio and protobuf."""
 
+from kvrelay._chat import ChatOptions
 from kvrelay._credentials import CredentialOptions
-from kvrelay._requests import ChatOptions, GenerateOptions
+from kvrelay._requests import GenerateOptions
 from kvrelay.async_client import AsyncClient, AsyncStream
 from kvrelay.client import Client, Stream
 from kvrelay.cluster import LocalCluster
@@ -27,10 +28,14 @@ from kvrelay.types import (
     Choice,
     Completion,
     Delta,
+    Embeddings,
+    Infill,
     Link,
     LoadedState,
     Model,
+    ModelDescription,
     Progress,
+    Ranking,
     StateInfo,
     Status,
     ToolCall,
@@ -54,18 +59,22 @@ __all__ = [
     "CredentialOptions",
     "DeadlineExceededError",
     "Delta",
+    "Embeddings",
     "GenerateOptions",
     "IncompatibleStateError",
+    "Infill",
     "InvalidRequestError",
     "KvrelayError",
     "Link",
     "LoadedState",
     "LocalCluster",
     "Model",
+    "ModelDescription",
     "ModelNotFoundError",
     "OverloadedError",
     "PermissionDeniedError",
     "Progress",
+    "Ranking",
     "RequestTooLargeError",
     "StateInfo",
     "Status",

@@ -50,6 +50,8 @@ def split_addresses(address: str | Sequence[str]) -> list[str]:
 
 
 class Coordinators:
+    """A client's channels, one for each coordinator."""
+
     def __init__(self, api: Any, address: Any, connect_s: float, resume_s: float, options: CredentialOptions) -> None:
         """`api` is grpc or grpc.aio. The client closes the channels in `owned`."""
         credentials = Credentials(**options)
@@ -144,24 +146,32 @@ class Record:
         request.progress = on_progress is not None
         self.started: types.Started | None = None
         self.choices: list[types.Choice] = []
+        self._mirostat_mu: dict[int, float] = {}
 
     @property
     def is_complete(self) -> bool:
         return self.started is not None and all(choice.finish_reason for choice in self.choices)
 
     def request(self) -> pb.GenerateRequest:
+        """The request for all that has not been delivered."""
         if self.started:
             resume = self._request.resume
             resume.finished[:] = [choice.index for choice in self.choices if choice.finish_reason]
             for choice in self.choices:
                 resume.delivered[choice.index].ids[:] = [] if choice.finish_reason else choice.tokens
+                if choice.prompt_logprobs:
+                    resume.prompt_logprobs[choice.index] = len(choice.prompt_logprobs)
+            resume.mirostat_mu.update(self._mirostat_mu)
         return self._request
 
     def take(self, event: pb.GenerateResponse, redial: Redial) -> types.Delta | None:
+        """Notes an event, and returns it if it is a delta."""
         kind = event.WhichOneof("event")
         if kind == "delta":
             delta = _responses.delta(event.delta)
             self.choices[delta.choice].add(delta)
+            if delta.mirostat_mu is not None:
+                self._mirostat_mu[delta.choice] = delta.mirostat_mu
             return delta
         if kind == "progress" and self._on_progress:
             self._on_progress(_responses.convert(types.Progress, event.progress))

@@ -7,8 +7,9 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import _requests, _responses, state_file, types
+from kvrelay._chat import ChatOptions
 from kvrelay._credentials import CredentialOptions
-from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
+from kvrelay._requests import GenerateOptions, Prompt, Prompts
 from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import operator_pb2 as opb
@@ -37,6 +38,8 @@ async def _deltas(record: Record, redial: Redial, switch: Switch) -> AsyncGenera
 
 
 class AsyncStream(AsyncIterator[types.Delta]):
+    """The deltas of one request, which is sent at the first read."""
+
     def __init__(self, record: Record, redial: Redial) -> None:
         self._record, self._switch = record, Switch()
         self._deltas = _deltas(record, redial, self._switch)
@@ -64,7 +67,7 @@ class AsyncStream(AsyncIterator[types.Delta]):
 
 
 class AsyncClient:
-    """Make it on the event loop that will use it."""
+    """Calls a cluster from asyncio. Make it on the event loop that will use it."""
 
     def __init__(
         self,
@@ -124,6 +127,39 @@ class AsyncClient:
     async def detokenize(self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None) -> str:
         return str((await self._ask("Detokenize", _requests.detokenize(tokens, model), timeout)).text)
 
+    async def apply_template(
+        self, *, model: str | None = None, timeout: float | None = None, **options: Unpack[ChatOptions]
+    ) -> str:
+        return str((await self._ask("Tokenize", _requests.render(model, options), timeout)).text)
+
+    async def embed(
+        self,
+        inputs: Prompts,
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        normalize: int | None = None,
+        priority: int | None = None,
+        timeout: float | None = None,
+    ) -> types.Embeddings:
+        request = _requests.embed(inputs, model=model, dimensions=dimensions, normalize=normalize, priority=priority)
+        return _responses.embeddings(await self._ask("Embed", request, timeout))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        priority: int | None = None,
+        timeout: float | None = None,
+    ) -> types.Ranking:
+        request = _requests.rerank(documents, query=query, model=model, priority=priority)
+        return _responses.convert(types.Ranking, (await self._ask("Rerank", request, timeout)))
+
+    async def describe_model(self, model: str | None = None, *, timeout: float | None = None) -> types.ModelDescription:
+        return _responses.description(await self._ask("DescribeModel", _requests.describe_model(model), timeout))
+
     async def models(self, *, timeout: float | None = None) -> list[types.Model]:
         response = await self._ask("ListModels", pb.ListModelsRequest(), timeout)
         return [_responses.convert(types.Model, model) for model in response.models]
@@ -156,9 +192,8 @@ class AsyncClient:
         return await asyncio.to_thread(state_file.inspect_state, path)
 
     async def load_state(self, path: state_file.StatePath, *, timeout: float | None = None) -> types.LoadedState:
-        await asyncio.to_thread(
-            state_file.inspect_state, path
-        )  # gRPC would hide an error raised while it reads the requests
+        # gRPC would hide an error raised while it reads the requests.
+        await asyncio.to_thread(state_file.inspect_state, path)
 
         def load(redial: Redial) -> Any:
             requests = (pb.LoadStateRequest(record=record) for record in state_file.records(path))

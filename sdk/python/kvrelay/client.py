@@ -7,8 +7,9 @@ from typing import Any, Self, Unpack
 import grpc
 
 from kvrelay import _requests, _responses, state_file, types
+from kvrelay._chat import ChatOptions
 from kvrelay._credentials import CredentialOptions
-from kvrelay._requests import ChatOptions, GenerateOptions, Prompt, Prompts
+from kvrelay._requests import GenerateOptions, Prompt, Prompts
 from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import operator_pb2 as opb
@@ -66,7 +67,7 @@ class Stream(Iterator[types.Delta]):
 
 
 class Client:
-    """`address` is one coordinator's host:port, several, or a gRPC channel of your own.
+    """Calls a cluster. `address` is one coordinator's host:port, several, or a gRPC channel of your own.
 
     While none answers, a call tries again for `connect_timeout` seconds, and a broken stream for `resume_timeout`.
     """
@@ -99,7 +100,7 @@ class Client:
         on_progress: Callable[[types.Progress], None] | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Stream:
-        """`prompt` is raw text, token ids, or a list of either. For a chat, give `messages` instead."""
+        """Streams an answer. `prompt` is raw text, token ids, an Infill, or a list of those; a chat is `messages`."""
         return Stream(Record(_requests.generate(prompt, options), on_progress), Redial(self._coordinators, timeout))
 
     def generate(
@@ -110,6 +111,7 @@ class Client:
         on_progress: Callable[[types.Progress], None] | None = None,
         **options: Unpack[GenerateOptions],
     ) -> types.Completion:
+        """As `stream`, but returns the whole answer."""
         with self.stream(prompt, timeout=timeout, on_progress=on_progress, **options) as stream:
             return stream.result()
 
@@ -123,11 +125,49 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[int]:
+        """The tokens that `generate` would evaluate for a text or for `messages`."""
         request = _requests.tokenize(text, model, add_special, parse_special, options)
         return list(self._ask("Tokenize", request, timeout).tokens)
 
     def detokenize(self, tokens: Sequence[int], *, model: str | None = None, timeout: float | None = None) -> str:
         return str(self._ask("Detokenize", _requests.detokenize(tokens, model), timeout).text)
+
+    def apply_template(
+        self, *, model: str | None = None, timeout: float | None = None, **options: Unpack[ChatOptions]
+    ) -> str:
+        """The text that the model's template makes of a chat."""
+        return str((self._ask("Tokenize", _requests.render(model, options), timeout)).text)
+
+    def embed(
+        self,
+        inputs: Prompts,
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        normalize: int | None = None,
+        priority: int | None = None,
+        timeout: float | None = None,
+    ) -> types.Embeddings:
+        """A vector for each input: text, token ids, or a list of either. `normalize=-1` leaves them unscaled."""
+        request = _requests.embed(inputs, model=model, dimensions=dimensions, normalize=normalize, priority=priority)
+        return _responses.embeddings(self._ask("Embed", request, timeout))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        priority: int | None = None,
+        timeout: float | None = None,
+    ) -> types.Ranking:
+        """Scores how well each document answers the query."""
+        request = _requests.rerank(documents, query=query, model=model, priority=priority)
+        return _responses.convert(types.Ranking, (self._ask("Rerank", request, timeout)))
+
+    def describe_model(self, model: str | None = None, *, timeout: float | None = None) -> types.ModelDescription:
+        """The model's chat template and its default sampling options."""
+        return _responses.description(self._ask("DescribeModel", _requests.describe_model(model), timeout))
 
     def models(self, *, timeout: float | None = None) -> list[types.Model]:
         response = self._ask("ListModels", pb.ListModelsRequest(), timeout)

@@ -1,5 +1,6 @@
 """What the SDK returns. The comments in proto/kvrelay/v1/inference.proto define each field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,20 +9,26 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Started:
+    """What is known of a request once it is admitted."""
+
     request_id: str
     model: str
     weights: str
     seed: int
     prompt_tokens: list[int]
     prompts_digest: str
+    system_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a choice is from its next token."""
+
     choice: int
     phase: str
     done_tokens: int
     total_tokens: int
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class VerifiedReceipt:
 
 @dataclass(frozen=True)
 class Trace:
+    """How one choice was served."""
+
     route: str
     route_reason: str
     prefill_worker: str
@@ -71,6 +80,7 @@ class Trace:
     dropped_tokens: int
     images_encoded: int
     mixed_weights: bool
+    loosened: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -97,6 +107,8 @@ class ToolCallDelta:
 
 @dataclass(frozen=True)
 class Delta:
+    """New tokens of one choice, and the text that they settle."""
+
     choice: int
     tokens: list[int]
     text: str
@@ -107,6 +119,8 @@ class Delta:
     trace: Trace | None
     stop_sequence: str = ""
     reasoning_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    mirostat_mu: float | None = None
 
 
 @dataclass
@@ -114,6 +128,16 @@ class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
+
+
+def _append_text(owner: object, name: str, piece: str) -> None:
+    """Appends to a string attribute, in a time that follows the piece's length and not the string's."""
+    if piece:
+        # Python grows a string in place only while a local variable is its one owner.
+        text = getattr(owner, name)
+        setattr(owner, name, "")
+        text += piece
+        setattr(owner, name, text)
 
 
 @dataclass
@@ -130,18 +154,21 @@ class Choice:
     trace: Trace | None = None
     stop_sequence: str = ""
     reasoning_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     def add(self, delta: Delta) -> None:
+        """Joins the choice's next delta to it."""
         self.tokens += delta.tokens
-        self.text += delta.text
-        self.reasoning += delta.reasoning
+        _append_text(self, "text", delta.text)
+        _append_text(self, "reasoning", delta.reasoning)
+        self.prompt_logprobs += delta.prompt_logprobs
         self.logprobs += delta.logprobs
         self.reasoning_tokens += delta.reasoning_tokens
         self.finish_reason, self.trace, self.stop_sequence = delta.finish_reason, delta.trace, delta.stop_sequence
         for part in delta.tool_calls:
             if part.index == len(self.tool_calls):
                 self.tool_calls.append(ToolCall(part.id, part.name))
-            self.tool_calls[part.index].arguments += part.arguments
+            _append_text(self.tool_calls[part.index], "arguments", part.arguments)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -177,6 +204,10 @@ class Completion:
         return self.choices[0].logprobs
 
     @property
+    def prompt_logprobs(self) -> list[TokenLogprobs]:
+        return self.choices[0].prompt_logprobs
+
+    @property
     def finish_reason(self) -> FinishReason:
         assert self.choices[0].finish_reason is not None
         return self.choices[0].finish_reason
@@ -188,12 +219,71 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Infill:
+    """A prompt that asks a code model for the text between `prefix` and `suffix`."""
+
+    prefix: str
+    suffix: str = ""
+    # The start of the answer, which is already written.
+    middle: str = ""
+    # Other files of the project, as pairs of a name and a text.
+    files: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """The vectors of some inputs."""
+
+    model: str
+    # One for each input. From a model without pooling, it is the vectors of all the input's tokens, end to end.
+    vectors: list[list[float]]
+    dimensions: int
+    n_tokens: int
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How well each of some documents answers a query."""
+
+    model: str
+    # In the order of the documents. Higher is more relevant.
+    scores: list[float]
+    n_tokens: int
+
+    @property
+    def order(self) -> list[int]:
+        """The documents' indexes, the most relevant first."""
+        return sorted(range(len(self.scores)), key=self.scores.__getitem__, reverse=True)
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """How a model's workers build its prompts."""
+
+    model: str
+    chat_template: str
+    bos_token: str
+    eos_token: str
+    # The sampling options that they set for a request that leaves them out.
+    defaults: dict[str, Any]
+    tool_use_template: str
+    takes_infill: bool
+    template_caps: dict[str, bool]
+
+
+@dataclass(frozen=True)
 class Model:
+    """A model that the cluster serves."""
+
     name: str
     context_tokens: int
     n_vocab: int
     architecture: str
     workers: int
+    aliases: list[str] = field(default_factory=list)
+    pooling: str = ""
+    takes_images: bool = False
+    dimensions: int = 0
 
 
 @dataclass(frozen=True)
@@ -237,6 +327,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Status:
+    """The cluster, as one coordinator sees it."""
+
     workers: list[WorkerStatus]
     mismatches: list[Mismatch]
     queued: int
@@ -264,6 +356,8 @@ class StateInfo:
 
 @dataclass(frozen=True)
 class LoadedState:
+    """Where a state file went."""
+
     worker: str
     n_tokens: int
     state_bytes: int

@@ -26,6 +26,22 @@ export type TokenLogprobs = Plain<pb.TokenLogprobs>;
 export type Model = Plain<pb.Model>;
 export type Status = Plain<pb.GetStatusResponse>;
 export type WorkerStatus = Plain<pb.WorkerStatus>;
+export type ModelDescription = Plain<pb.DescribeModelResponse>;
+
+/** The vectors of some inputs. */
+export interface Embeddings {
+  model: string;
+  /** One for each input. From a model without pooling, it is the vectors of all the input's tokens, end to end. */
+  vectors: number[][];
+  dimensions: number;
+  nTokens: number;
+}
+
+/** How well each of some documents answers a query. */
+export interface Ranking extends Plain<pb.RerankResponse> {
+  /** The documents' indexes, the most relevant first. */
+  order: number[];
+}
 
 /** The deltas of one choice, joined. */
 export interface Choice {
@@ -35,6 +51,7 @@ export interface Choice {
   reasoning: string;
   toolCalls: ToolCall[];
   logprobs: TokenLogprobs[];
+  promptLogprobs: TokenLogprobs[];
   /** How many of `tokens` belong to the reasoning. */
   reasoningTokens: number;
   finishReason: FinishReason;
@@ -73,6 +90,16 @@ export function toDelta(message: pb.Delta): Delta {
   return finishReason ? { ...rest, finishReason: FINISH_REASONS[finishReason] ?? "stop" } : rest;
 }
 
+export function toEmbeddings({ model, embeddings, dimensions }: pb.EmbedResponse): Embeddings {
+  const nTokens = embeddings.reduce((sum, embedding) => sum + embedding.nTokens, 0);
+  return { model, vectors: embeddings.map((embedding) => embedding.values), dimensions, nTokens };
+}
+
+export function toRanking(message: pb.RerankResponse): Ranking {
+  const { scores } = message;
+  return { ...plain(message), order: [...scores.keys()].sort((one, other) => scores[other]! - scores[one]!) };
+}
+
 /** `deltas` are all of one choice, its last included. */
 export function toChoice(deltas: Delta[], index: number): Choice {
   const toolCalls: ToolCall[] = [];
@@ -97,6 +124,7 @@ export function toChoice(deltas: Delta[], index: number): Choice {
     reasoning,
     toolCalls,
     logprobs,
+    promptLogprobs: deltas.flatMap((delta) => delta.promptLogprobs),
     reasoningTokens,
     finishReason,
     stopSequence,

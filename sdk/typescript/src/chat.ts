@@ -5,7 +5,14 @@ import { create } from "@bufbuild/protobuf";
 import { blaming, copy, jsonText, list, object, text, type Fields } from "./fields.js";
 import * as pb from "./gen/kvrelay/v1/inference_pb.js";
 
-const COPIED = ["parallelToolCalls", "reasoningEffort", "reasoningBudget", "continueFinalMessage"];
+const COPIED = [
+  "parallelToolCalls",
+  "reasoningEffort",
+  "reasoningBudget",
+  "continueFinalMessage",
+  "addGenerationPrompt",
+  "allowedTools",
+];
 export const CHAT_OPTIONS = ["messages", "tools", "toolChoice", "chatTemplateKwargs", ...COPIED];
 
 const TOOL_CHOICES = new Map([
@@ -25,6 +32,8 @@ function partKind(value: unknown): pb.ContentPart["kind"] {
       const url = typeof part.image_url === "string" ? part.image_url : object(part.image_url, type).url;
       return { case: "imageUrl", value: text(url, "url") };
     }
+    case "tool_reference":
+      return { case: "toolReference", value: text(part.name, "name") };
     case "image":
       if (!(part.image instanceof Uint8Array)) throw new TypeError("image must be a file's bytes");
       return { case: "image", value: part.image };
@@ -79,6 +88,8 @@ function tool(value: unknown): pb.Tool {
     name: text(declared.name, "name"),
     description: text(declared.description ?? "", "description"),
     parametersJson: jsonText(declared.parameters, "parameters"),
+    strict: Boolean(declared.strict),
+    deferred: Boolean(declared.defer_loading),
   });
 }
 

@@ -2,18 +2,31 @@
 
 import { create, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
 
-import { plain, type Completion, type Model, type Status } from "./answers.js";
+import type { Completion, Embeddings, Model, ModelDescription, Ranking, Status } from "./answers.js";
+import { plain, toEmbeddings, toRanking } from "./answers.js";
 import { Coordinators, type Method } from "./coordinators.js";
 import { KvrelayError } from "./errors.js";
 import { given } from "./fields.js";
 import { InferenceService } from "./gen/kvrelay/v1/inference_pb.js";
-import type { CallOptions, ClientOptions, DetokenizeOptions, GenerateOptions, TokenizeOptions } from "./options.js";
+import type {
+  CallOptions,
+  ClientOptions,
+  DetokenizeOptions,
+  EmbedOptions,
+  GenerateOptions,
+  ModelOptions,
+  Prompt,
+  RerankOptions,
+  TemplateOptions,
+  TokenizeOptions,
+} from "./options.js";
 import { Redial } from "./redial.js";
 import * as requests from "./requests.js";
 import { Stream } from "./stream.js";
 
 const { method } = InferenceService;
 
+/** Calls a cluster, through whichever of its coordinators answers. */
 export class Client {
   readonly #coordinators: Coordinators;
 
@@ -22,10 +35,12 @@ export class Client {
     this.#coordinators = new Coordinators(address, options);
   }
 
+  /** The deltas of an answer, as they come. */
   stream(options: GenerateOptions): Stream {
     return new Stream(requests.generate(options), new Redial(this.#coordinators, options), options.onProgress);
   }
 
+  /** The whole answer. */
   async generate(options: GenerateOptions): Promise<Completion> {
     return this.stream(options).result();
   }
@@ -37,6 +52,26 @@ export class Client {
 
   async detokenize(tokens: readonly number[], options: DetokenizeOptions = {}): Promise<string> {
     return (await this.#ask(method.detokenize, requests.detokenize(tokens, options), options)).text;
+  }
+
+  /** The text that the model's template makes of a chat. */
+  async applyTemplate(options: TemplateOptions): Promise<string> {
+    return (await this.#ask(method.tokenize, requests.applyTemplate(options), options)).text;
+  }
+
+  /** A vector for each input: text, token ids, or an array of either. */
+  async embed(inputs: Prompt | readonly Prompt[], options: EmbedOptions = {}): Promise<Embeddings> {
+    return toEmbeddings(await this.#ask(method.embed, requests.embed(inputs, options), options));
+  }
+
+  /** Scores how well each document answers the query. */
+  async rerank(query: string, documents: readonly string[], options: RerankOptions = {}): Promise<Ranking> {
+    return toRanking(await this.#ask(method.rerank, requests.rerank(query, documents, options), options));
+  }
+
+  /** The model's chat template and its default sampling options. */
+  async describeModel(options: ModelOptions = {}): Promise<ModelDescription> {
+    return plain(await this.#ask(method.describeModel, requests.describeModel(options), options));
   }
 
   async models(options: CallOptions = {}): Promise<Model[]> {

@@ -1,5 +1,7 @@
 // Checks on values that a caller passes in. JavaScript callers have no compiler, so a mistake is named here.
 
+import { randomUUID } from "node:crypto";
+
 import { mergeFromJson, type DescMessage, type JsonValue, type MessageShape } from "@bufbuild/protobuf";
 
 import { InvalidRequestError } from "./errors.js";
@@ -38,9 +40,14 @@ export function text(value: unknown, name: string): string {
   return value;
 }
 
+/** An object as JSON, in which a bigint keeps all its digits. A string is taken to be JSON already. */
 export function jsonText(value: unknown, name: string): string {
   if (value == null) return "";
-  return typeof value === "string" ? value : JSON.stringify(object(value, name));
+  if (typeof value === "string") return value;
+  // JSON.stringify cannot write a bigint, so it goes through as a marked string.
+  const mark = randomUUID();
+  const marked = JSON.stringify(object(value, name), (_, item) => (typeof item === "bigint" ? mark + item : item));
+  return marked.replace(new RegExp(`"${mark}(-?\\d+)"`, "g"), "$1");
 }
 
 /** The options that have a value, since null and undefined are the same as leaving one out. */

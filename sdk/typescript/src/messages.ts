@@ -5,8 +5,10 @@ export type ContentPart =
   | { type: "refusal"; refusal: string }
   /** A data URL, or an http(s) URL on a host that the coordinator allows. */
   | { type: "image_url"; image_url: string | { url: string; detail?: string } }
-  /** The bytes of a PNG, JPEG or WebP file. */
-  | { type: "image"; image: Uint8Array };
+  /** The bytes of a PNG, JPEG, WebP, GIF or BMP file. */
+  | { type: "image"; image: Uint8Array }
+  /** Shows the model a tool that has `defer_loading`. */
+  | { type: "tool_reference"; name: string };
 
 export interface MessageToolCall {
   id?: string;
@@ -25,5 +27,11 @@ export interface Message {
 
 export interface Tool {
   type?: "function";
-  function: { name: string; description?: string; parameters?: object };
+  function: {
+    name: string;
+    description?: string;
+    parameters?: object;
+    strict?: boolean | null;
+    defer_loading?: boolean;
+  };
 }

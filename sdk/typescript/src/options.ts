@@ -40,10 +40,23 @@ export interface ChatOptions {
   reasoningBudget?: number;
   /** The last message is the assistant's, and the answer goes on from its text. */
   continueFinalMessage?: boolean;
+  addGenerationPrompt?: boolean;
+  /** The names of the tools that may be called, if not all. */
+  allowedTools?: readonly string[];
 }
 
-/** Raw text, in which control markers become control tokens, or token ids. */
-export type Prompt = string | readonly number[];
+/** Asks a code model for the text between `prefix` and `suffix`. */
+export interface Infill {
+  prefix: string;
+  suffix?: string;
+  /** The start of the answer, which is already written. */
+  middle?: string;
+  /** Other files of the project. */
+  files?: readonly { name: string; text: string }[];
+}
+
+/** Raw text, in which control markers become control tokens; token ids, perhaps with texts among them; an infill. */
+export type Prompt = string | readonly (number | string)[] | Infill;
 
 type Input<P> = { prompt: P; messages?: undefined } | (ChatOptions & { prompt?: undefined });
 
@@ -61,11 +74,41 @@ export interface AnswerOptions {
   repeatPenalty?: number;
   logitBias?: Readonly<Record<number, number>>;
   ignoreEos?: boolean;
+  /** As `logitBias`, for each token of a text. */
+  textBias?: Readonly<Record<string, number>>;
+  minTokens?: number;
+  stopTokenIds?: readonly number[];
+  repeatLastN?: number;
+  typicalP?: number;
+  topNSigma?: number;
+  minKeep?: number;
+  xtcProbability?: number;
+  xtcThreshold?: number;
+  dynatempRange?: number;
+  dynatempExponent?: number;
+  dryMultiplier?: number;
+  dryBase?: number;
+  dryAllowedLength?: number;
+  dryPenaltyLastN?: number;
+  drySequenceBreakers?: readonly string[];
+  mirostat?: 0 | 1 | 2;
+  mirostatTau?: number;
+  mirostatEta?: number;
+  samplers?: readonly string[];
+  postSamplingProbs?: boolean;
+  nIndent?: number;
+  tMaxPredictMs?: number;
   stop?: string | readonly string[];
   /** How many alternatives to report with each token. */
   logprobs?: number;
+  /** The same for each token of the prompt. */
+  promptLogprobs?: number;
+  /** Lower goes sooner. Default: 0. */
+  priority?: number;
   n?: number;
   jsonSchema?: string | object;
+  /** False loosens what cannot be enforced of `jsonSchema`, where the default refuses it. */
+  strict?: boolean;
   grammar?: string;
   regex?: string;
   cacheSalt?: string;
@@ -88,4 +131,18 @@ export type TokenizeOptions = Input<string> &
     parseSpecial?: boolean;
   };
 
-export type DetokenizeOptions = CallOptions & { model?: string };
+export type ModelOptions = CallOptions & { model?: string };
+export type DetokenizeOptions = ModelOptions;
+export type TemplateOptions = ChatOptions & ModelOptions;
+
+export interface RerankOptions extends ModelOptions {
+  /** Lower goes sooner. Default: 0. */
+  priority?: number;
+}
+
+export interface EmbedOptions extends RerankOptions {
+  /** How many leading values of each vector to keep. */
+  dimensions?: number;
+  /** The p of the norm that becomes 1. Default: 2. With -1 the vectors are left unscaled. */
+  normalize?: number;
+}

@@ -91,8 +91,15 @@ export class Stream implements AsyncIterableIterator<Delta> {
     if (!this.#started) return this.#request;
     const resume = create(pb.ResumeSchema, { started: this.#started });
     for (const [index, deltas] of this.#choices.entries()) {
-      if (isFinished(deltas)) resume.finished.push(index);
-      else resume.delivered[index] = create(pb.TokenIdsSchema, { ids: deltas.flatMap((delta) => delta.tokens) });
+      if (isFinished(deltas)) {
+        resume.finished.push(index);
+        continue;
+      }
+      resume.delivered[index] = create(pb.TokenIdsSchema, { ids: deltas.flatMap((delta) => delta.tokens) });
+      const scored = deltas.reduce((sum, delta) => sum + delta.promptLogprobs.length, 0);
+      if (scored) resume.promptLogprobs[index] = scored;
+      const mu = deltas.at(-1)?.mirostatMu;
+      if (mu !== undefined) resume.mirostatMu[index] = mu;
     }
     return { ...this.#request, resume };
   }

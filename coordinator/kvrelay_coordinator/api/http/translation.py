@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from kvrelay import _requests
+from kvrelay import ChatOptions, _requests
 from kvrelay_coordinator.api.http.fields import Fields, invalid
 from kvrelay_coordinator.api.http.openai import parameters
 from kvrelay_coordinator.api.http.shapes import Json
@@ -76,6 +76,6 @@ class Draft:
         return call
 
     async def count_tokens(self, relay: Relay) -> int:
-        chat, model = cast(_requests.ChatOptions, self._chat()), self._body.get("model", str)
+        chat, model = cast(ChatOptions, self._chat()), self._body.get("model", str)
         with parameters.renaming(self.names):
             return len((await relay.tokenize(_requests.tokenize(None, model, True, True, chat))).tokens)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
-from kvrelay import _requests
+from kvrelay import ChatOptions, _requests
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http.fields import Fields, integer, invalid, number, token_ids, typed
@@ -61,7 +61,7 @@ def template_options(body: Fields) -> dict[str, Any]:
     }
 
 
-def chat_options(body: Fields) -> _requests.ChatOptions:
+def chat_options(body: Fields) -> ChatOptions:
     continues = body.flag("continue_final_message")
     unsupported.refuse(body, unsupported.IN_CONTINUED_CHATS if continues else unsupported.IN_CHATS)
     body.require("messages", list)
@@ -73,7 +73,7 @@ def chat_options(body: Fields) -> _requests.ChatOptions:
         "parallel_tool_calls": body.get("parallel_tool_calls", bool),
         "continue_final_message": continues,
     }
-    return cast(_requests.ChatOptions, options | template_options(body))
+    return cast(ChatOptions, options | template_options(body))
 
 
 def chat(body: Fields) -> Call:
