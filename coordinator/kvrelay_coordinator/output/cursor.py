@@ -5,10 +5,31 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 from kvrelay_common.tool_forms import MAX_GAP
-from kvrelay_coordinator.output.stops import scan
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
+
+
+def scan(text: str, markers: Sequence[str], start: int) -> tuple[int, str]:
+    """Where the marker that is complete first starts, and that marker.
+
+    If there is none: where the longest unfinished marker starts, or else the text's end, and "".
+    """
+    found, found_end = "", len(text)
+    for marker in markers:
+        at = text.find(marker, start, found_end)
+        if at >= 0 and (at + len(marker) < found_end or len(marker) > len(found)):
+            found, found_end = marker, at + len(marker)
+    if found:
+        return found_end - len(found), found
+    settled = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(start, len(text) - len(marker) + 1), settled)
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1, settled)
+        if at >= 0:
+            settled = at
+    return settled, ""
 
 
 class Cursor:

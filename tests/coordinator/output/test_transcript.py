@@ -36,9 +36,9 @@ def xml(**values):
     return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
-def stream(pieces, stop=(), seed="seed", **output):
+def stream(pieces, stop=(), seed="seed", n_indent=0, **output):
     """One delta for each token fed and one for the finish, whether it stopped, and whether it called."""
-    transcript, deltas, stopped = Transcript(OutputFormat(**output), stop, TOOLS, seed), [], False
+    transcript, deltas, stopped = Transcript(OutputFormat(**output), stop, TOOLS, seed, n_indent), [], False
     for piece in pieces:
         deltas.append(pb.Delta())
         if stopped := transcript.feed(piece if isinstance(piece, Token) else Token(piece=piece), deltas[-1]):
@@ -106,6 +106,31 @@ def test_the_stop_string_that_completes_first_ends_the_text(text, stop, source):
     assert "".join(delta.text for delta in deltas) == (text[: min(matches)[1]] if matches else text)
     assert stopped == bool(matches)
     assert deltas[-1].stop_sequence == (text[min(matches)[1] : min(matches)[0]] if matches else "")
+
+
+def test_many_long_stop_strings_hold_back_only_what_may_become_one():
+    stop = ["a" * 1000 + f"{number:02}" for number in range(64)]
+    deltas, stopped, _ = stream([b"a" * 500] * 3 + [b"6", b"4", b"a" * 1000, b"63"], stop)
+    assert [len(delta.text) for delta in deltas] == [0, 0, 500, 0, 1002, 0, 0, 0]
+    assert (stopped, deltas[-1].stop_sequence) == (True, stop[63])
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [("a\n  b\n\t c\n d\n  e", "a\n  b\n\t c\n "), ("a\n\n  b", "a\n"), ("a b\n   c", "a b\n   c")],
+)
+def test_a_line_that_is_indented_too_little_ends_the_text(text, kept):
+    assert parse(text, n_indent=2)[0] == kept
+    assert stream(single_bytes(text), n_indent=2)[1] == (kept != text)
+
+
+@pytest.mark.parametrize(("stop", "kept"), [((), "a\nbc\n"), (["c"], "a\nb")])
+def test_an_answer_can_be_told_to_end_with_its_line(stop, kept):
+    transcript, delta = Transcript(OutputFormat(), stop, [], "seed"), pb.Delta()
+    assert not transcript.feed(Token(piece=b"a\nb"), delta)
+    transcript.end_at_line_break()
+    assert transcript.feed(Token(piece=b"c\nd"), delta)
+    assert (delta.text, transcript.reached_line_limit) == (kept, not stop)
 
 
 def test_stop_strings_apply_to_text_alone():

@@ -11,6 +11,7 @@ from kvrelay_chaos.tiny_models import FIRST_BYTE
 from kvrelay_worker.prompts import Prompter
 from worker.prompts.support import accepts, allowed, chat, read, template, walk
 
+AMBIGUOUS = "root ::= root root | " + " | ".join(f"[{letter}]" for letter in "abcdefghijklmnopqrstuvwxyz")
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 8}, "next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}},
@@ -110,6 +111,14 @@ def test_a_regex_that_would_compile_for_too_long_is_refused(prompter):
 def test_a_mask_does_not_read_ahead(prompter, vocabulary):
     grammar = chat(prompter, constraint={"regex": "(a{1000}){1000000}"}).grammar
     assert allowed(prompter.grammars.matcher(grammar, []), vocabulary) == {byte("a")}
+
+
+def test_an_ambiguous_grammar_is_ended_once_it_is_slow(prompter, vocabulary):
+    matcher = prompter.grammars.matcher(chat(prompter, constraint={"grammar": AMBIGUOUS}).grammar, [])
+    with pytest.raises(InvalidRequestError, match="read in only one way"):
+        for _ in range(900):
+            allowed(matcher, vocabulary)
+            matcher.accept(byte("a"))
 
 
 def test_a_mask_keeps_allowed_logits_and_ends_with_every_end_token(prompter, vocabulary):
