@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay._credentials import Credentials
 from kvrelay.errors import KvrelayError, to_rpc_status
+from kvrelay_common.health import Health
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -28,6 +29,7 @@ class ListenError(Exception):
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Reads host:port. Raises ValueError."""
     host, _, port = address.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
     if not host or not (port.isascii() and port.isdigit()) or int(port) > 65535 or (":" in host and not bracketed):
@@ -40,7 +42,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def ip_of(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """None if the host is a name."""
+    """The IP address in host:port, or None if the host is a name."""
     try:
         return ipaddress.ip_address(split_address(address)[0])
     except ValueError:
@@ -52,7 +54,7 @@ def is_wildcard(address: str) -> bool:
 
 
 def is_loopback(address: str) -> bool:
-    """A name counts only if all its addresses do. Raises ListenError if it has none."""
+    """Whether only this machine can reach the address. Raises ListenError for a name that does not resolve."""
     return all(ipaddress.ip_address(target[0]).is_loopback for *_, target in _targets(address))
 
 
@@ -73,6 +75,7 @@ def _targets(address: str) -> list[Any]:
 
 
 def bind(address: str) -> socket.socket:
+    """Opens a listening socket. Raises ListenError."""
     family, *_, target = _targets(address)[0]
     both = family == socket.AF_INET6 and is_wildcard(address) and socket.has_dualstack_ipv6()  # as gRPC does
     try:
@@ -95,6 +98,7 @@ def _options(message_bytes: int) -> list[tuple[str, int]]:
 
 
 def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
+    """Opens a channel to another node, which reconnects quickly and never goes through a proxy."""
     options = [
         *_options(-1),
         ("grpc.enable_http_proxy", 0),
@@ -112,6 +116,7 @@ def open_channel(address: str, credentials: Credentials | None = None) -> grpc.a
 
 
 def describe_failure(error: grpc.aio.AioRpcError) -> str:
+    """A failed call's status and cause, in one short line."""
     details = (error.details() or "").removeprefix("failed to connect to all addresses; last error: ")
     return f"{error.code().name}: {details.removeprefix('UNKNOWN: ').removeprefix('UNAVAILABLE: ')}"[:300]
 
@@ -151,8 +156,7 @@ class Listener:
             ("grpc.keepalive_permit_without_calls", 1),
         ]
         self.server = grpc.aio.server(options=options, interceptors=[gate] if gate else None)
-        self._services = ["", *services]
-        self._health = health.aio.HealthServicer()
+        self._health = Health(services)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         bind(address).close()  # gRPC's own error does not name the cause
@@ -163,6 +167,10 @@ class Listener:
         self.address = join_address(split_address(address)[0], port)
 
     async def set_serving(self, serving: bool) -> None:
-        answers = health_pb2.HealthCheckResponse
-        for service in self._services:
-            await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
+        """Sets what health checks answer."""
+        self._health.set_serving(serving)
+
+    async def stop(self, grace_s: float | None) -> None:
+        """Ends health watches at once, and gives other calls `grace_s` to finish."""
+        await self._health.close()
+        await self.server.stop(grace_s)

@@ -1,16 +1,21 @@
 """What a server refuses to start with, and `kvrelay certs`."""
 
 import asyncio
+import shutil
 import stat
+from contextlib import nullcontext
 
+import grpc
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvrelay
 from commandline import invoke, make_certs
 from kvrelay._credentials import Credentials
 from kvrelay_common import certificates
+from kvrelay_common.network import Listener, open_channel
 from kvrelay_common.security import Security
 
 WORKER = ["worker", "--model", "never-opened.gguf"]
@@ -112,10 +117,36 @@ def test_bad_settings_are_named_and_secrets_are_not(certs, tmp_path):
     assert "--workers, --etcd or both" in invoke("coordinator")[1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 def test_a_key_file_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "keys").write_bytes("# café\r\n one \r\n\r\ntwo".encode(encoding))
     assert Credentials(api_key="a, b", api_key_file=tmp_path / "keys").keys == ["a", "b", "one", "two"]
+
+
+@pytest.mark.parametrize("data", [b"hush\xffkey", b"hush\xc3", "hush".encode("utf-16") + b"k"])
+def test_a_damaged_secret_is_refused_and_not_altered(tmp_path, data):
+    (tmp_path / "secret").write_bytes(data)
+    with pytest.raises(kvrelay.ConfigurationError, match=r"metrics key in \S+ is damaged"):
+        Security(metrics_key_file=tmp_path / "secret")
+
+
+@pytest.mark.parametrize("store", ["SSL_CERT_FILE", "SSL_CERT_DIR", None])
+def test_tls_alone_trusts_the_systems_authorities(certs, tmp_path, monkeypatch, store):
+    shutil.copy(certs / "ca.crt", tmp_path / "0123abcd.0")
+    if store:
+        monkeypatch.setenv(store, str(tmp_path if store == "SSL_CERT_DIR" else certs / "ca.crt"))
+
+    async def check():
+        listener = Listener("127.0.0.1:0", [], tls=Security(tls_dir=certs / "a").front_tls())
+        await listener.server.start()
+        try:
+            async with open_channel(listener.address, Credentials(tls=True)) as channel:
+                await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+        finally:
+            await listener.stop(None)
+
+    with nullcontext() if store else pytest.raises(grpc.RpcError, match="CERTIFICATE_VERIFY_FAILED"):
+        asyncio.run(check())
 
 
 def test_certs_adds_nodes_to_its_authority_and_overwrites_nothing(tmp_path):

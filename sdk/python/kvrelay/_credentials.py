@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -18,6 +19,7 @@ SECRET_OPTIONS = ("api_key", "api_key_file", "cluster_token", "cluster_token_fil
 CA_FILE, CERT_FILE, KEY_FILE = "ca.crt", "tls.crt", "tls.key"
 # gRPC drops a call whose metadata outgrows 8 KiB.
 _MAX_SECRET_CHARACTERS = 2048
+_PEM_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 File = str | os.PathLike[str] | None
 Headers = Sequence[tuple[str, str]]
@@ -47,13 +49,18 @@ def _read(path: str | os.PathLike[str]) -> bytes:
 
 
 def read_secrets(what: str, given: str | Sequence[str] | None, file: File) -> list[str]:
-    """A file has one on each line. An empty one is refused, or a mistake would leave a server open."""
+    """The secrets given, and those in `file`, one on each line.
+
+    An empty one is refused, or a mistake would leave a server open. Only a comment may hold bytes that are not text.
+    """
     secrets = [secret.strip() for secret in ([given] if isinstance(given, str) else given or ())]
     if file is not None:
         data = _read(file)
         lines = [line.strip() for line in data.decode(json.detect_encoding(data), "replace").splitlines()]
         if not (lines := [line for line in lines if line and not line.startswith("#")]):
             raise ConfigurationError(f"there is no {what} in {file}")
+        if any("\N{REPLACEMENT CHARACTER}" in line for line in lines):
+            raise ConfigurationError(f"the {what} in {file} is damaged: it is not text in UTF-8, UTF-16 or UTF-32")
         secrets += lines
     if not all(secrets):
         raise ConfigurationError(f"the {what} is empty")
@@ -61,6 +68,7 @@ def read_secrets(what: str, given: str | Sequence[str] | None, file: File) -> li
 
 
 def read_secret(what: str, given: str | None, file: File) -> str | None:
+    """As `read_secrets`, where there may be only one."""
     if len(secrets := set(read_secrets(what, given, file))) > 1:
         raise ConfigurationError(f"give one {what}, not {len(secrets)}")
     return secrets.pop() if secrets else None
@@ -72,7 +80,7 @@ def _check_sendable(what: str, secret: str) -> None:
 
 
 def ssl_context(ca: File, cert: File, key: File) -> ssl.SSLContext:
-    """For a client. It also names what is wrong with the files, where gRPC would only fail to connect."""
+    """A client's TLS context. Making it names what is wrong with the files, where gRPC would only fail to connect."""
 
     def no_passphrase() -> str:
         raise ConfigurationError(f"{key} has a passphrase: give the key without one")
@@ -91,6 +99,19 @@ def ssl_context(ca: File, cert: File, key: File) -> ssl.SSLContext:
     except ssl.SSLError:
         raise ConfigurationError(f"{cert} and {key} are not a PEM certificate and its key") from None
     return context
+
+
+def _system_authorities(context: ssl.SSLContext) -> bytes | None:
+    """The certificates that this system trusts, as PEM. Without them gRPC trusts only a list of its own."""
+    paths = ssl.get_default_verify_paths()
+    files: list[File] = [paths.cafile, os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")]
+    if paths.capath:
+        files += Path(paths.capath).glob("*.[0-9]")  # OpenSSL looks them up by hashed names
+    texts = [ssl.DER_cert_to_PEM_cert(der).encode() for der in context.get_ca_certs(binary_form=True)]
+    for file in filter(None, files):
+        with suppress(OSError):
+            texts.append(Path(file).read_bytes())
+    return b"\n".join(dict.fromkeys(_PEM_CERTIFICATE.findall(b"".join(texts)))) or None
 
 
 class _WithHeaders:
@@ -112,7 +133,7 @@ class _WithHeaders:
 
 
 class Credentials:
-    """Raises ConfigurationError."""
+    """What a caller shows to a server, and whom it trusts. Raises ConfigurationError."""
 
     def __init__(self, **options: Unpack[CredentialOptions]) -> None:
         if unknown := options.keys() - CredentialOptions.__annotations__.keys():
@@ -134,6 +155,7 @@ class Credentials:
         self.tls = bool(options.get("tls") or self.ca or self.cert or self.key or self.name)
         self.context = ssl_context(self.ca, self.cert, self.key) if self.tls else None
         self.ca_pem, self.cert_pem, self.key_pem = (_read(f) if f else None for f in (self.ca, self.cert, self.key))
+        self._authorities = _system_authorities(self.context) if self.context and not self.ca else self.ca_pem
 
     @property
     def headers(self) -> Headers:
@@ -149,10 +171,10 @@ class Credentials:
         return _WithHeaders(channel, headers) if (headers := self.headers) else channel
 
     def open(self, api: Any, target: str, options: Sequence[tuple[str, object]], name: str = "") -> Any:
-        """`api` is grpc or grpc.aio. The server's certificate must be for `name`, or else for the target's host."""
+        """Opens a channel with `api`, grpc or grpc.aio. The server's certificate is for `name`, or else its host."""
         if not self.tls:
             return self.authorize(api.insecure_channel(target, options))
         if name := self.name or name:
             options = [*options, ("grpc.ssl_target_name_override", name)]
-        tls = grpc.ssl_channel_credentials(self.ca_pem, self.key_pem, self.cert_pem)
+        tls = grpc.ssl_channel_credentials(self._authorities, self.key_pem, self.cert_pem)
         return self.authorize(api.secure_channel(target, tls, options))
