@@ -3,17 +3,21 @@
 import asyncio
 import gc
 import json
+import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import uvloop
 
+log = logging.getLogger(__name__)
+
 _WIND_DOWN_S = 0.2
+_RESTART_S = 1.0
 
 
 def on_supervisor_exit(callback: Callable[[], object]) -> None:
@@ -57,6 +61,16 @@ def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, No
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     uvloop.run(main())
+
+
+async def keep_running(what: str, work: Callable[[], Awaitable[NoReturn]]) -> NoReturn:
+    """Runs a task that should never end. If it raises, which is a bug, that is logged and the task starts again."""
+    while True:
+        try:
+            await work()
+        except Exception:
+            log.exception("%s failed, and starts again", what)
+        await asyncio.sleep(_RESTART_S)
 
 
 async def cancel(*tasks: asyncio.Future[Any]) -> None:

@@ -4,8 +4,6 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack
 
-import grpc
-
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server
 from kvrelay_common.network import Listener
@@ -46,11 +44,11 @@ async def _all_ready(fleet: Fleet) -> None:
 
 
 async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announce) -> None:
-    """Raises ConfigurationError or ListenError if the coordinator cannot start."""
+    """Runs a coordinator until `stop` is set. Raises ConfigurationError or ListenError if it cannot start."""
     config.check()
     async with AsyncExitStack() as stack:
         listeners = _grpc_listeners(config)
-        fleet = Fleet(config.worker_timeout, config.security.node)
+        fleet = Fleet(config.worker_timeout, config.security.node, strict_models=config.strict_models)
         stack.push_async_callback(fleet.close)
         sources = membership.follow(fleet, config.workers, config.etcd)
         stack.push_async_callback(cancel, *sources)
@@ -58,14 +56,14 @@ async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announ
             stack.push_async_callback(spans.close)
         relay = Relay(config, fleet, spans)
         stack.push_async_callback(relay.close)
-        fronts: list[grpc.aio.Server | HttpListener] = []
+        fronts: list[Listener | HttpListener] = []
         stack.push_async_callback(lambda: asyncio.gather(*(front.stop(config.shutdown_grace) for front in fronts)))
         for listener in listeners.values():
             add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
             add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]
             stack.push_async_callback(cancel, asyncio.create_task(_report_health(listener, fleet, relay)))
             await listener.server.start()
-            fronts.append(listener.server)
+            fronts.append(listener)
         addresses = {name: listener.address for name, listener in listeners.items()}
         if config.http:
             fronts.append(http := HttpListener(config.http, relay, config.security))

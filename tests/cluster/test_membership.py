@@ -15,13 +15,7 @@ import tools
 from commandline import invoke, make_certs
 from kvrelay._credentials import Credentials
 from kvrelay_chaos.rig import wait_until
-from kvrelay_cli.simulation import Machine, report_of
-from kvrelay_coordinator.core.cluster.catalog import Pin
-from kvrelay_coordinator.core.cluster.directory import Directory
-from kvrelay_coordinator.core.cluster.prompt import PromptKeys
 from kvrelay_coordinator.core.cluster.workers import Claim
-from kvrelay_coordinator.core.placement.need import Need
-from kvrelay_coordinator.core.placement.planner import Policy
 from kvrelay_coordinator.fleet.fleet import Fleet
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, read_tokens, reasons
 
@@ -251,16 +245,6 @@ def test_drain_empties_a_worker_and_its_streams_go_on(rig, tiny):
     )
 
 
-def test_a_request_may_remember_a_worker_that_has_left():
-    machine, directory = Machine(360, 85), Directory([f"worker-{index}" for index in range(40)])
-    for view in directory.views:
-        view.update(report_of(machine, view.address, "both"))
-    need = Need(Pin("simulated", "simulated", machine.cells, 1), PromptKeys(range(300), ""), 8)
-    need.warm["worker-0"], need.resend_from = 256, "worker-0"
-    directory.hide(directory.views[0])
-    assert directory.plan(need, Policy("auto", 0.25), 0).decode in directory.views
-
-
 async def until(check):
     async with asyncio.timeout(30):
         while not check():  # noqa: ASYNC110
@@ -285,7 +269,7 @@ def test_a_worker_that_leaves_stays_while_in_use_and_then_leaves_nothing(monkeyp
         await until(lambda: len(fleet._followers) == 1)
         assert (fleet.views, list(fleet.connections), kept.link_backoffs) == ([kept], [stays], {})
 
-        # A model is remembered until another worker has it, or its requests would go to the one model left.
+        # A model stays listed until another worker has it, so that its requests wait for that one.
         old, new, spare = (f"127.0.0.{host}:{port}" for host in (2, 3, 4))
         fleet.set_members("name", [old, spare])
         kept.model, fleet.connections[old].view.model = "small", "large"

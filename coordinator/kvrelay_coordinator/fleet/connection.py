@@ -21,8 +21,9 @@ class WorkerLostError(Exception):
 
 
 class Connection:
+    """The channel to a worker, and the calls that wait on it. `host` is the DNS name that led to it, if one did."""
+
     def __init__(self, view: WorkerView, credentials: Credentials, host: str) -> None:
-        """`host` is the DNS name that led to the worker's address, if one did."""
         self.view = view
         self.target = with_host(view.address, host) if credentials.tls else view.address
         # What other workers call unless it advertises an address. They verify the same name as we do.
@@ -39,7 +40,7 @@ class Connection:
 
     @contextmanager
     def watching(self, on_loss: Callable[[str], None]) -> Iterator[None]:
-        """A frozen worker breaks no stream, so whoever waits on one has to be told."""
+        """Calls `on_loss` with the cause if the worker is lost during the block. A frozen worker breaks no stream."""
         self._on_loss.add(on_loss)
         try:
             if self.view.state not in ("ready", "draining"):
@@ -53,7 +54,7 @@ class Connection:
             on_loss(detail)
 
     async def ask(self, call: grpc.aio.UnaryUnaryCall[Any, T]) -> T:
-        """Waits for as long as the worker is alive."""
+        """Returns a call's answer, however long it takes. Raises WorkerLostError if the worker is lost first."""
         answer = asyncio.ensure_future(call)
         lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         try:

@@ -9,7 +9,8 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from functools import partial
+from typing import NoReturn
 
 import grpc
 
@@ -17,11 +18,13 @@ from kvrelay._credentials import Credentials
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.network import INSTANCE_HEADER, ip_of, without_host
 from kvrelay_common.network import describe_failure as describe
-from kvrelay_common.process import cancel
+from kvrelay_common.process import cancel, keep_running
 from kvrelay_coordinator.core.cluster.catalog import Catalog
 from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.fleet.connection import Connection, WorkerLostError
 from kvrelay_coordinator.fleet.links import LinkChecks
+from kvrelay_coordinator.fleet.served import ServedModels
+from kvrelay_coordinator.fleet.silence import SilenceClock
 
 __all__ = ["Connection", "Fleet", "WorkerLostError", "describe"]
 
@@ -29,17 +32,21 @@ log = logging.getLogger(__name__)
 
 _RECONNECT_S = 0.2
 _SWEEP_S = 0.25
-# A cluster with one model answers to any name, so a model must not be forgotten while its only worker is replaced.
+# Among several models, one stays listed for this long while its only worker is replaced, and its requests wait.
 _LAST_OF_MODEL_S = 60.0
 
 
 class Fleet:
-    def __init__(self, silence_s: float, credentials: Credentials) -> None:
+    """The workers of one coordinator. Its tasks start with it, and start again if a bug ends one."""
+
+    def __init__(self, silence_s: float, credentials: Credentials, *, strict_models: bool = False) -> None:
         self.coordinator_id = secrets.token_hex(8)
         self.silence_s, self._credentials = silence_s, credentials
         self.directory = Directory([])
         self.views = self.directory.views
-        self.catalog = Catalog(self.views)
+        self.catalog = Catalog(self.views, strict=strict_models)
+        self._served = ServedModels(self.catalog)
+        self._silence = SilenceClock(silence_s)
         self.connections: dict[str, Connection] = {}
         self.links = LinkChecks(self.connections)
         self.on_change: list[Callable[[], None]] = []
@@ -51,7 +58,11 @@ class Fleet:
         # Those that stay while they answer, although their source has dropped them.
         self._kept: set[Connection] = set()
         self._by_instance: dict[str, Connection] = {}
-        self._tasks = [asyncio.create_task(self._sweep()), asyncio.create_task(self.links.run())]
+        self._tasks = [
+            asyncio.create_task(keep_running("removing workers", self._sweep)),
+            asyncio.create_task(keep_running("checking links", self.links.run)),
+            asyncio.create_task(keep_running("timing silence", self._silence.run)),
+        ]
 
     async def close(self) -> None:
         await cancel(*self._tasks, *self._followers.values())
@@ -59,6 +70,7 @@ class Fleet:
             await connection.channel.close()
 
     async def changed(self) -> None:
+        """Waits for the next report, loss or change of members."""
         await self._next_change.wait()
 
     def answers(self, address: str) -> bool:
@@ -80,7 +92,8 @@ class Fleet:
             if address not in self.connections:
                 view = self.directory.add(address)
                 connection = self.connections[address] = Connection(view, self._credentials, host)
-                self._followers[connection] = asyncio.create_task(self._follow(connection))
+                following = keep_running(f"following worker {address}", partial(self._follow, connection))
+                self._followers[connection] = asyncio.create_task(following)
             if host:
                 # Our own host's name often leads to loopback here, and to the right place on other hosts.
                 own = len(addresses) == 1 and (ip := ip_of(address)) is not None and ip.is_loopback
@@ -103,7 +116,8 @@ class Fleet:
         if connection.view.ready:
             connection.view.state = "draining"
 
-    async def _sweep(self) -> None:
+    async def _sweep(self) -> NoReturn:
+        """Removes the workers that are leaving, once nothing uses them."""
         while True:
             await asyncio.sleep(_SWEEP_S)
             now_s, gone = time.monotonic(), list[Connection]()
@@ -141,52 +155,70 @@ class Fleet:
         self._next_change.set()
         self._next_change = asyncio.Event()
         for callback in self.on_change:
-            callback()
+            try:
+                callback()
+            except Exception:  # no worker is to blame for it
+                log.exception("acting on a change in the fleet failed")
 
-    async def _follow(self, connection: Connection) -> None:
+    async def _follow(self, connection: Connection) -> NoReturn:
+        """Reads a worker's reports, and connects again whenever they stop."""
+        try:
+            while True:
+                detail = await self._watch(connection)
+                if detail is not None and connection.view.state != "unreachable" and self._silence.just_resumed:
+                    # A worker hangs up on a coordinator that stays paused. That says nothing about the worker.
+                    connection.view.index.clear()
+                    self._forget_instance(connection)
+                    detail = await self._watch(connection)
+                if detail is not None:
+                    self._lose(connection, detail)
+                    await asyncio.sleep(_RECONNECT_S * random.uniform(0.5, 1.5))
+        except Exception as error:
+            self._lose(connection, f"this coordinator failed to follow it: {error!r}")
+            raise
+
+    def _lose(self, connection: Connection, detail: str) -> None:
+        """Marks a worker unreachable, and tells all that wait on it."""
         view = connection.view
-        while True:
-            if (detail := await self._watch(connection)) is None:
-                continue
-            # gRPC words one failure in many ways, so only a new kind is logged.
-            refused, first = _is_about_credentials(detail), not connection.failure and not view.id
-            if first or view.state != "unreachable" or refused != _is_about_credentials(connection.failure):
-                level = logging.INFO if (first or view.state == "draining") and not refused else logging.WARNING
-                log.log(level, "worker %s is unreachable: %s", view.id or view.address, detail)
-            view.lost()
-            self._forget_instance(connection)
-            if connection in self._kept:
-                self._dismiss(connection)
-            connection.failure = detail
-            connection.report_loss(detail)
-            self._notify()
-            await asyncio.sleep(_RECONNECT_S * random.uniform(0.5, 1.5))
+        # gRPC words one failure in many ways, so only a new kind is logged.
+        refused = _is_about_credentials(detail)
+        first = not connection.failure and not view.id
+        if first or view.state != "unreachable" or refused != _is_about_credentials(connection.failure):
+            expected = (first or view.state == "draining") and not refused
+            level = logging.INFO if expected else logging.WARNING
+            log.log(level, "worker %s is unreachable: %s", view.id or view.address, detail)
+        view.lost()
+        self._forget_instance(connection)
+        if connection in self._kept:
+            self._dismiss(connection)
+        connection.failure = detail
+        connection.report_loss(detail)
+        self._notify()
 
     async def _watch(self, connection: Connection) -> str | None:
-        """Returns why the reports stopped, or None after standing by."""
+        """Takes in the reports of one Watch call. Returns why they stopped, or None after standing by."""
         call = connection.stub.Watch(wpb.WatchRequest(coordinator_id=self.coordinator_id))
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.silence_s) as silence:
-                    instance = str((await call.initial_metadata()).get(INSTANCE_HEADER) or "")
-                    if self._yields(connection, instance):
-                        call.cancel()
-                        silence.reschedule(None)
-                        await self._stand_by(connection, instance)
-                        return None
+            async with self._silence.listening() as heard:
+                instance = str((await call.initial_metadata()).get(INSTANCE_HEADER) or "")
+                if not self._yields(connection, instance):
                     if instance:
                         connection.instance, self._by_instance[instance] = instance, connection
-                    async for report in call:
-                        silence.reschedule(asyncio.get_running_loop().time() + self.silence_s)
-                        if connection not in self._leaving and self._yields(connection, instance):
-                            return "it is now followed at another address"
-                        self._take(connection, report)
+                    with self._served.reminding(connection):
+                        async for report in call:
+                            heard()
+                            if connection not in self._leaving and self._yields(connection, instance):
+                                return "it is now followed at another address"
+                            self._take(connection, report)
                     return "it ended its reports"
+        except TimeoutError:
             return f"it was silent for {self.silence_s:g} s"
         except grpc.aio.AioRpcError as error:
             return describe(error)
         finally:
             call.cancel()
+        await self._stand_by(connection, instance)
+        return None
 
     def _yields(self, connection: Connection, instance: str) -> bool:
         """Whether another connection has the same worker, and keeps it."""
@@ -194,7 +226,7 @@ class Fleet:
         return twin is not connection and (twin not in self._leaving or connection in self._leaving)
 
     async def _stand_by(self, connection: Connection, instance: str) -> None:
-        """A second address of one worker is kept out of sight, or its slots would count twice."""
+        """Hides a second address of one worker until the first is gone, or its slots would count twice."""
         log.info("%s is the same worker as %s", connection.view.address, self._by_instance[instance].view.address)
         self.directory.hide(connection.view)
         self._notify()
@@ -211,6 +243,7 @@ class Fleet:
         if status.state != view.state:
             log.info("worker %s at %s is %s", status.id, view.address, status.state)
         view.update(report)
+        self._served.learn(report)
         if view.state == "stuck":
             connection.report_loss("its engine hangs")
         self._notify()

@@ -26,6 +26,8 @@ _AGAIN_S = {"reachable": 30.0, "unreachable": 3.0, "unknown": 3.0}
 
 @dataclass
 class _Trial:
+    """What is known of one link, and when to try it again."""
+
     state: str = "unknown"
     detail: str = ""
     due_s: float = 0.0
@@ -39,6 +41,8 @@ def _key(sender: Connection, receiver: Connection) -> tuple[str, str, str]:
 
 
 class LinkChecks:
+    """Probes the links between ready workers, a few at a time, for the cluster's status."""
+
     def __init__(self, connections: Mapping[str, Connection]) -> None:
         self._connections = connections
         self._trials: dict[tuple[str, str, str], _Trial] = {}
@@ -87,16 +91,21 @@ class LinkChecks:
                     due = time.monotonic() >= trial.due_s or failures != trial.failures
                     if due and not trial.running and len(probes) < _AT_ONCE:
                         trial.running, trial.failures = True, failures
-                        probes.add(probe := asyncio.create_task(_try(sender, receiver, trial)))
-                        probe.add_done_callback(probes.discard)
+                        probes.add(asyncio.create_task(_try(sender, receiver, trial)))
                 await asyncio.sleep(_TICK_S)
+                for probe in [probe for probe in probes if probe.done()]:
+                    probes.remove(probe)
+                    if not probe.cancelled():  # as it is when its sender's channel is closed
+                        probe.result()
         finally:
             await cancel(*probes)
+            self._trials.clear()
 
 
 async def _try(sender: Connection, receiver: Connection, trial: _Trial) -> None:
     request = opb.ProbeRequest(address=receiver.view.peer_address)
-    with suppress(grpc.aio.AioRpcError):  # the sender's own failure says nothing about the link
+    # The sender's own failure, or its closed channel, says nothing about the link.
+    with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
         outcome = await LinkServiceStub(sender.channel).Probe(request, timeout=2 * PROBE_S)
         trial.detail = outcome.failure
         if outcome.HasField("reached") and outcome.reached.instance != receiver.instance:

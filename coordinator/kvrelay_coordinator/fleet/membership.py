@@ -22,7 +22,7 @@ def _resolve(name: str) -> list[str]:
 
 
 def _one_family(addresses: list[str], fleet: Fleet) -> list[str]:
-    """A host with both kinds of address is one worker. Both are tried until one kind answers."""
+    """Keeps the IPv4 or the IPv6 addresses, since a host with both is one worker. All stay until one answers."""
     ipv6 = [address for address in addresses if address.startswith("[")]
     ipv4 = [address for address in addresses if address not in ipv6]
     return next((family for family in (ipv4, ipv6) if any(map(fleet.answers, family))), addresses)
@@ -53,8 +53,10 @@ async def _follow_etcd(fleet: Fleet, config: EtcdConfig) -> NoReturn:
 
 
 def follow(fleet: Fleet, workers: Sequence[str], etcd: EtcdConfig | None) -> list[asyncio.Task[NoReturn]]:
-    """The fixed addresses are in the fleet when this returns. The caller cancels the tasks."""
+    """Adds the fixed addresses, and starts a task for each other source. The caller cancels the tasks."""
     names = [address for address in workers if ip_of(address) is None]
     fleet.set_members("--workers", [address for address in workers if address not in names])
-    work = [*(_follow_name(fleet, name) for name in names), *([_follow_etcd(fleet, etcd)] if etcd else [])]
+    work = [_follow_name(fleet, name) for name in names]
+    if etcd:
+        work.append(_follow_etcd(fleet, etcd))
     return list(map(asyncio.create_task, work))
