@@ -31,7 +31,7 @@ def _link_lines(links: list[Link]) -> list[str]:
     ]
 
 
-@click.command("status")
+@options.command("status")
 @security.connected
 @options.as_json
 def command(client: Client, as_json: bool) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from kvrelay_worker.models import resolve, weights_digest
-from kvrelay_worker.models.convert import checkpoint, safetensors
+from kvrelay_worker.models.convert import cached, safetensors
 from kvrelay_worker.models.convert import writer as convert
-from worker.models import checkpoints
+from kvrelay_worker.models.convert.source import SourceModel
+from worker.models import sources
 
 
 def digest_of(folder):
@@ -20,9 +21,9 @@ def digest_of(folder):
 
 def test_the_output_changes_only_with_the_converter_version(tmp_path):
     """Hosts with different files for one model cannot exchange state, so a change here needs a new version."""
-    folder = checkpoints.write(tmp_path / "m", **checkpoints.VARIANTS["llama3-gqa-tied"])
+    folder = sources.write(tmp_path / "m", **sources.VARIANTS["llama3-gqa-tied"])
     expected = {2: "6e8b4c3618e0a988f0119ef85952352a74cdf7cd7c37fa51fb0a1618359ce9ee"}
-    assert digest_of(folder) == expected[checkpoint.CONVERTER_VERSION]
+    assert digest_of(folder) == expected[cached.CONVERTER_VERSION]
 
 
 def test_name_sharding_and_process_do_not_show_in_the_output(tmp_path):
@@ -30,42 +31,42 @@ def test_name_sharding_and_process_do_not_show_in_the_output(tmp_path):
     code = "import sys; from kvrelay_worker.models import *; print(weights_digest(resolve(sys.argv[1])))"
     digests = set()
     for n in (1, 3):
-        folder = checkpoints.write(tmp_path / f"model{n}", shards=n)
-        checkpoints.edit_json(folder / "tokenizer_config.json", chat_template=templates)
+        folder = sources.write(tmp_path / f"model{n}", shards=n)
+        sources.edit_json(folder / "tokenizer_config.json", chat_template=templates)
         environment = os.environ | {"PYTHONHASHSEED": str(n)}
         digests.add(subprocess.check_output([sys.executable, "-c", code, folder], env=environment))
     assert len(digests) == 1
 
 
-def test_equivalent_checkpoints_give_one_file(tmp_path):
+def test_equivalent_source_models_give_one_file(tmp_path):
     def add_frequencies(tensors):
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
 
-    rope = checkpoints.LLAMA3_ROPE
-    old = checkpoints.write(tmp_path / "old", rope_scaling=rope, rope_theta=7e4, edit=add_frequencies)
-    new = checkpoints.write(tmp_path / "new", rope_parameters=rope | {"rope_theta": 7e4}, rope_theta=None)
+    rope = sources.LLAMA3_ROPE
+    old = sources.write(tmp_path / "old", rope_scaling=rope, rope_theta=7e4, edit=add_frequencies)
+    new = sources.write(tmp_path / "new", rope_parameters=rope | {"rope_theta": 7e4}, rope_theta=None)
     assert digest_of(old) == digest_of(new)
 
 
 def test_converts_again_only_after_a_change(tmp_path, capsys, monkeypatch):
-    folder = checkpoints.write(tmp_path / "my-model")
+    folder = sources.write(tmp_path / "my-model")
 
     def converts():
         assert resolve(f"{folder}/").name == "my-model"
         return "Converting" in capsys.readouterr().err
 
     assert [converts(), converts()] == [True, False]
-    checkpoints.write(folder, edit=lambda tensors: tensors["model.norm.weight"].fill(2))
+    sources.write(folder, edit=lambda tensors: tensors["model.norm.weight"].fill(2))
     assert [converts(), converts()] == [True, False]
     (folder / "chat_template.jinja").write_text("new")
     assert [converts(), converts()] == [True, False]
-    monkeypatch.setattr(checkpoint, "CONVERTER_VERSION", checkpoint.CONVERTER_VERSION + 1)
+    monkeypatch.setattr(cached, "CONVERTER_VERSION", cached.CONVERTER_VERSION + 1)
     assert [converts(), converts()] == [True, False]
 
 
 def test_memory_does_not_grow_with_the_model(tmp_path, monkeypatch):
-    folder = checkpoints.write(tmp_path / "m", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
-    source = checkpoint.Checkpoint("m", frozenset(os.listdir(folder)), folder.joinpath)
+    folder = sources.write(tmp_path / "m", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
+    source = SourceModel("m", frozenset(os.listdir(folder)), folder.joinpath)
     convert.write_gguf(source, tmp_path / "whole.gguf")
     monkeypatch.setattr(safetensors, "_CHUNK_VALUES", 10_000)
     tracemalloc.start()
@@ -99,7 +100,7 @@ def test_memory_does_not_grow_with_the_model(tmp_path, monkeypatch):
     ],
 )
 def test_refuses_what_it_cannot_convert_and_leaves_nothing(tmp_path, home, refusal, options, expected):
-    assert expected in refusal(checkpoints.write(tmp_path / "m", **options))
+    assert expected in refusal(sources.write(tmp_path / "m", **options))
     assert [path for path in home.rglob("*") if path.suffix in (".gguf", ".partial")] == []
 
 
@@ -123,7 +124,7 @@ SHARD = "model-00002-of-00002.safetensors"
     ],
 )
 def test_names_the_damaged_file(tmp_path, refusal, filename, change, expected):
-    path = checkpoints.write(tmp_path / "m", shards=2) / filename
+    path = sources.write(tmp_path / "m", shards=2) / filename
     if change:
         path.write_bytes(change(path.read_bytes()))
     else:
@@ -133,11 +134,11 @@ def test_names_the_damaged_file(tmp_path, refusal, filename, change, expected):
 
 def test_an_unwritable_cache_names_the_setting(tmp_path, home, refusal):
     home.write_text("a file where the folder should be")
-    assert "set KVRELAY_HOME" in refusal(checkpoints.write(tmp_path / "m"))
+    assert "set KVRELAY_HOME" in refusal(sources.write(tmp_path / "m"))
 
 
 def test_what_a_killed_conversion_left_is_replaced(tmp_path):
-    folder = checkpoints.write(tmp_path / "m")
+    folder = sources.write(tmp_path / "m")
     (path,) = resolve(str(folder)).paths
     whole = path.read_bytes()
     path.rename(path.with_suffix(".partial")).write_bytes(bytes(2 * len(whole)))

@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_url
 
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models import resolve, resolve_projector, weights_digest
-from worker.models import checkpoints, upstream
+from worker.models import sources, upstream
 from worker.models.mock_hub import MockHub
 
 
@@ -146,7 +146,7 @@ def test_a_deleted_download_or_a_damaged_pin_is_fetched_again(hub, home, tmp_pat
 
 
 def test_safetensors_convert_once_per_commit_to_the_bytes_a_folder_gives(hub, home, tmp_path):
-    folder = checkpoints.write(tmp_path / "source", shards=2)
+    folder = sources.write(tmp_path / "source", shards=2)
     hub.push("org/m", contents(folder) | ggufs("pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx"))
     files = resolve("hf:org/m")
     assert files.name == "m"
@@ -158,19 +158,19 @@ def test_safetensors_convert_once_per_commit_to_the_bytes_a_folder_gives(hub, ho
     assert resolve("hf:org/m") == resolve("hf:org/m:q8_0") == files
     assert hub.requests == []
 
-    hub.push("org/m", contents(checkpoints.write(tmp_path / "next", rope_theta=1e6)))
+    hub.push("org/m", contents(sources.write(tmp_path / "next", rope_theta=1e6)))
     shutil.rmtree(home / "pins")
     assert weights_digest(resolve("hf:org/m")) != weights_digest(files)
 
 
 def test_another_architecture_costs_only_its_config(hub, refusal, tmp_path):
-    hub.push("org/m", contents(checkpoints.write(tmp_path / "source", architectures=["Qwen3ForCausalLM"])))
+    hub.push("org/m", contents(sources.write(tmp_path / "source", architectures=["Qwen3ForCausalLM"])))
     assert "Qwen3ForCausalLM" in refusal("hf:org/m")
     assert hub.downloads == ["config.json"]
 
 
 def test_workers_that_start_together_convert_once(hub, tmp_path):
-    hub.push("org/m", contents(checkpoints.write(tmp_path / "source")))
+    hub.push("org/m", contents(sources.write(tmp_path / "source")))
     code = "from kvrelay_worker.models import *; print(weights_digest(resolve('hf:org/m')))"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen([sys.executable, "-c", code], **pipes) for _ in range(3)]

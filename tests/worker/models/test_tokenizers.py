@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer
 
 from kvrelay_worker.models import resolve
-from worker.models import checkpoints, upstream
+from worker.models import sources, upstream
 
 TEXT = "There's nothing  in   the other ring; I'LL pay $1234567.89!\r\n\n\t é 你好 🦙 f(a)//\n/c camelCase , 42  "
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
@@ -30,11 +30,11 @@ def split(regex, behavior="Isolated", invert=False):
 
 
 def with_tokenizer(folder, pieces, merges, model, **stages):
-    checkpoints.write(folder, vocab_size=512)
+    sources.write(folder, vocab_size=512)
     (folder / "tokenizer.model").unlink()
     (folder / "tokenizer_config.json").unlink()
     model = {"type": "BPE", "vocab": {piece: i for i, piece in enumerate(pieces)}, "merges": merges} | model
-    checkpoints.edit_json(folder / "tokenizer.json", version="1.0", model=model, **({"added_tokens": []} | stages))
+    sources.edit_json(folder / "tokenizer.json", version="1.0", model=model, **({"added_tokens": []} | stages))
     return folder
 
 
@@ -86,12 +86,12 @@ def test_added_tokens_and_a_post_processor_that_adds_bos(tmp_path):
     special = {"<begin>": {"id": "<begin>", "ids": [first], "tokens": ["<begin>"]}}
     pair = [*single, single[0], {"Sequence": {"id": "B", "type_id": 0}}]
     template = {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
-    checkpoints.edit_json(
+    sources.edit_json(
         folder / "tokenizer.json",
         added_tokens=[flags | {"id": first + i, "content": text, "special": s} for i, (text, s) in enumerate(added)],
         post_processor={"type": "Sequence", "processors": [BYTE_LEVEL, template]},
     )
-    checkpoints.edit_json(folder / "special_tokens_map.json", bos_token="<begin>")
+    sources.edit_json(folder / "special_tokens_map.json", bos_token="<begin>")
     assert_same_ids(folder, "a<think>the<|unflagged|> ring")
     with converted(folder) as weights:
         assert weights.vocabulary.control & {first, first + 1, first + 2} == {first, first + 1}
@@ -114,7 +114,7 @@ def test_an_unknown_tokenizer_is_refused_by_name(tmp_path, refusal, options, exp
 
 
 def trained(folder, **options):
-    checkpoints.write(folder, vocab_size=512)
+    sources.write(folder, vocab_size=512)
     (folder / "tokenizer_config.json").unlink()
     options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 400, "hard_vocab_limit": False} | options
     with (folder / "tokenizer.model").open("wb") as file:
@@ -157,32 +157,32 @@ METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
     ],
 )
 def test_sentencepiece_kept_only_as_json(tmp_path, stages):
-    merges = [" ".join(pair) for pair in checkpoints.MERGES]
-    assert_same_ids(with_tokenizer(tmp_path / "m", checkpoints.PIECES, merges, {"byte_fallback": True}, **stages))
+    merges = [" ".join(pair) for pair in sources.MERGES]
+    assert_same_ids(with_tokenizer(tmp_path / "m", sources.PIECES, merges, {"byte_fallback": True}, **stages))
 
 
 def test_every_end_token_of_the_generation_config_ends_an_answer(tmp_path):
-    folder = checkpoints.write(tmp_path / "m")
-    checkpoints.edit_json(folder / "generation_config.json", eos_token_id=[2, checkpoints.TOOL])
+    folder = sources.write(tmp_path / "m")
+    sources.edit_json(folder / "generation_config.json", eos_token_id=[2, sources.TOOL])
     with converted(folder) as weights:
         assert weights.vocabulary.eos == 2
-        assert checkpoints.TOOL in weights.vocabulary.ends
+        assert sources.TOOL in weights.vocabulary.ends
 
 
 def test_where_the_chat_template_comes_from(tmp_path):
-    folder = checkpoints.write(tmp_path / "m")
+    folder = sources.write(tmp_path / "m")
 
     def template(name="tokenizer.chat_template"):
         with converted(folder) as weights:
             return weights.metadata(name)
 
-    assert template() == checkpoints.TEMPLATE
+    assert template() == sources.TEMPLATE
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
-    checkpoints.edit_json(folder / "tokenizer_config.json", chat_template=named)
+    sources.edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert (template(), template("tokenizer.chat_template.tool_use")) == ("named", "tools")
-    checkpoints.edit_json(folder / "tokenizer_config.json", chat_template=None)
+    sources.edit_json(folder / "tokenizer_config.json", chat_template=None)
     assert template() is None
-    checkpoints.edit_json(folder / "chat_template.json", chat_template="json")
+    sources.edit_json(folder / "chat_template.json", chat_template="json")
     assert template() == "json"
     (folder / "chat_template.jinja").write_text("jinja")
     assert template() == "jinja"

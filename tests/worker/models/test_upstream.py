@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.models import DEFAULT_MODEL, resolve
-from worker.models import checkpoints, upstream
+from worker.models import sources, upstream
 
 
 def assert_as_recorded(name, spec):
@@ -19,9 +19,9 @@ def assert_as_recorded(name, spec):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("name", checkpoints.VARIANTS)
-def test_small_checkpoints_match_the_record(tmp_path, name):
-    assert_as_recorded(name, str(checkpoints.write(tmp_path / name, **checkpoints.VARIANTS[name])))
+@pytest.mark.parametrize("name", sources.VARIANTS)
+def test_small_source_models_match_the_record(tmp_path, name):
+    assert_as_recorded(name, str(sources.write(tmp_path / name, **sources.VARIANTS[name])))
 
 
 @pytest.mark.real_model

@@ -1,6 +1,6 @@
 """Facts about a GGUF file, and the script that records them for llama.cpp's own converter in upstream.json:
 
-    PYTHONPATH=tests python -m models.upstream TORCH_PYTHON CONVERT_HF_TO_GGUF_PY OUTPUT_FOLDER
+    PYTHONPATH=tests python -m worker.models.upstream TORCH_PYTHON CONVERT_HF_TO_GGUF_PY OUTPUT_FOLDER
 
 kvrelay's converter takes no part in the recording.
 """
@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.models import DEFAULT_MODEL
-from worker.models import checkpoints
+from worker.models import sources
 
 RECORD = Path(__file__).with_name("upstream.json")
 TRICKY_TEXT = (
@@ -66,13 +66,13 @@ def facts(path):
 def record(python, converter, output):
     from huggingface_hub import snapshot_download
 
-    sources = {name: checkpoints.write(output / name, **options) for name, options in checkpoints.VARIANTS.items()}
+    folders = {name: sources.write(output / name, **options) for name, options in sources.VARIANTS.items()}
     repo = DEFAULT_MODEL.removeprefix("hf:")
-    sources["default"] = snapshot_download(
+    folders["default"] = snapshot_download(
         repo, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
     )
     recorded = {}
-    for name, source in sources.items():
+    for name, source in folders.items():
         target = output / f"{name}.gguf"
         subprocess.run([python, converter, source, "--outtype", "q8_0", "--outfile", target], check=True)
         recorded[name] = facts(target)

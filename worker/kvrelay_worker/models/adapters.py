@@ -1,17 +1,15 @@
 """LoRA adapters as files: which they are, by content, and what they make of a model's identity."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from blake3 import blake3
 
+from kvrelay_worker.config.parsers import split_scale
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models.digest import file_digest
 from kvrelay_worker.models.files import read_start
-
-_MAX_SCALE = 1000
 
 
 @dataclass(frozen=True)
@@ -21,20 +19,8 @@ class Adapter:
     digest: str
 
 
-def split_scale(text: str) -> tuple[str, float]:
-    """Reads FILE:SCALE. Raises ValueError."""
-    name, _, number = text.rpartition(":")
-    try:
-        scale = float(number)
-    except ValueError:
-        scale = math.nan
-    if not name or not abs(scale) <= _MAX_SCALE:
-        raise ValueError(f"{text!r} is not FILE:SCALE, such as style.gguf:0.5, with a scale of at most {_MAX_SCALE}")
-    return name, scale
-
-
 def resolve_adapters(plain: Sequence[str], scaled: Sequence[str]) -> tuple[Adapter, ...]:
-    """In an order of their own, since their effects add up. One with a scale of 0 has none, and is left out."""
+    """Checks and hashes the adapters. They are sorted, since their effects add up; a scale of 0 leaves one out."""
     adapters = []
     for name, scale in [*((name, 1.0) for name in plain), *map(split_scale, scaled)]:
         path = Path(name).expanduser()
@@ -52,7 +38,7 @@ def describe_adapters(adapters: Sequence[Adapter]) -> str:
 
 
 def adapted_digest(weights_digest: str, adapters: Sequence[Adapter]) -> str:
-    """A request is pinned to this, so it never goes on under other adapters."""
+    """The identity of weights with their adapters. A request is bound to it, so it never goes on under others."""
     if not adapters:
         return weights_digest
     return blake3(f"{weights_digest} {describe_adapters(adapters)}".encode()).hexdigest()

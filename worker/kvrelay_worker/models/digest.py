@@ -33,6 +33,7 @@ def weights_digest(files: ModelFiles) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """BLAKE3 of a file, in hex. It is read again only if its size, times or inode have changed."""
     record_path = cache.home() / "digests" / f"{blake3(os.fsencode(os.path.realpath(path))).hexdigest(16)}.json"
     with contextlib.ExitStack() as stack:
         # Workers that start together hash once between them; without a writable cache each hashes for itself.

@@ -1,4 +1,4 @@
-"""`hf:` models. The first successful start pins a commit, so a restart needs no network and never changes weights."""
+"""`hf:` models. The first successful start locks a commit, so a restart needs no network and never changes weights."""
 
 import functools
 from pathlib import Path
@@ -6,44 +6,45 @@ from urllib.parse import quote
 
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models import cache, files, hub, quants
-from kvrelay_worker.models.convert import checkpoint
+from kvrelay_worker.models.convert import cached
+from kvrelay_worker.models.convert.source import SourceModel
 from kvrelay_worker.models.files import ModelFiles
 
 
 def resolve(repo: str, revision: str, quant: str | None) -> ModelFiles:
-    listing = _pinned(repo, revision, quant) or hub.list_files(repo, revision)
+    listing = _locked(repo, revision, quant) or hub.list_files(repo, revision)
     if offered := quants.variants(listing.filenames):
         variant = quants.choose(repo, offered, quant)
         paths, chosen = _download(listing, variant), variant.quant
     else:
-        paths, chosen = (_convert(listing, quant),), checkpoint.QUANT
+        paths, chosen = (_convert(listing, quant),), cached.QUANT
     # Also under the quantization's own name, so that spelling out the default later works offline.
     for name in {quant, chosen or quant}:
-        _pin(listing, revision, name)
+        _lock(listing, revision, name)
     return ModelFiles(repo.partition("/")[2], paths)
 
 
-def projector(repo: str, revision: str, pin_name: str | None, wanted: str | None) -> Path | None:
-    """Under a model's own `pin_name`, it comes from the same commit as the model."""
-    listing = _pinned(repo, revision, pin_name) or hub.list_files(repo, revision)
+def projector(repo: str, revision: str, lock_name: str | None, wanted: str | None) -> Path | None:
+    """Under a model's own `lock_name`, it comes from the same commit as the model."""
+    listing = _locked(repo, revision, lock_name) or hub.list_files(repo, revision)
     if (variant := quants.choose_projector(repo, listing.filenames, wanted)) is None:
         return None
     path = _download(listing, variant)[0]
-    _pin(listing, revision, pin_name)
+    _lock(listing, revision, lock_name)
     return path
 
 
-def _pin(listing: hub.Listing, revision: str, name: str | None) -> None:
-    if not _pinned(listing.repo, revision, name):
-        cache.remember(_pin_path(listing.repo, revision, name), {"commit": listing.commit, "files": listing.filenames})
+def _lock(listing: hub.Listing, revision: str, name: str | None) -> None:
+    if not _locked(listing.repo, revision, name):
+        cache.remember(_lock_path(listing.repo, revision, name), {"commit": listing.commit, "files": listing.filenames})
 
 
-def _pin_path(repo: str, revision: str, quant: str | None) -> Path:
+def _lock_path(repo: str, revision: str, quant: str | None) -> Path:
     return cache.home() / "pins" / repo / f"{quote(revision, safe='')}@{quote((quant or '').upper(), safe='')}.json"
 
 
-def _pinned(repo: str, revision: str, quant: str | None) -> hub.Listing | None:
-    record = cache.recall(_pin_path(repo, revision, quant))
+def _locked(repo: str, revision: str, quant: str | None) -> hub.Listing | None:
+    record = cache.recall(_lock_path(repo, revision, quant))
     if hub.is_commit(record.get("commit")) and isinstance(record.get("files"), list):
         return hub.Listing(repo, record["commit"], tuple(map(str, record["files"])))
     return None
@@ -60,12 +61,12 @@ def _download(listing: hub.Listing, variant: quants.Variant) -> tuple[Path, ...]
 
 
 def _convert(listing: hub.Listing, quant: str | None) -> Path:
-    source = checkpoint.Checkpoint(listing.repo, frozenset(listing.filenames), functools.partial(hub.download, listing))
+    source = SourceModel(listing.repo, frozenset(listing.filenames), functools.partial(hub.download, listing))
     if not source.has_weights:
         raise ModelError(f"{listing.repo} has neither a GGUF model nor model.safetensors: use a GGUF repository of it")
-    if quant and quant.upper() != checkpoint.QUANT:
+    if quant and quant.upper() != cached.QUANT:
         raise ModelError(
-            f"{listing.repo} holds safetensors, which convert to {checkpoint.QUANT} only: "
+            f"{listing.repo} holds safetensors, which convert to {cached.QUANT} only: "
             f"drop :{quant}, or use a GGUF repository of the model"
         )
-    return source.converted(listing.repo, listing.commit)
+    return cached.converted(source, listing.repo, listing.commit)

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_worker.models.convert.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.source import SourceModel
 
 # llama.cpp runs a Llama's YaRN with these values, whatever the file says.
 _YARN_FIXED = {
@@ -35,7 +35,9 @@ class TensorSpec:
 
 
 class Llama:
-    def __init__(self, source: Checkpoint) -> None:
+    """A source model's hyperparameters. Raises ModelError for those that do not convert."""
+
+    def __init__(self, source: SourceModel) -> None:
         config = source.config()
 
         def size(key: str, default: int | None = None) -> int:
@@ -91,7 +93,7 @@ class Llama:
             writer.add_rope_scaling_orig_ctx_len(int(original_tokens))
 
     def rope_divisors(self) -> NDArray[np.float32] | None:
-        """Llama 3 slows its long waves by `factor`, keeps the short ones, and blends those between."""
+        """A divisor for each RoPE frequency: Llama 3 slows long waves, keeps short ones, and blends those between."""
         if self.rope_type != "llama3":
             return None
         # Decimal, because pow() may differ in its last bit from one C library to another.
@@ -104,7 +106,7 @@ class Llama:
         return np.asarray(1 / (kept + (1 - kept) / self.rope["factor"]), dtype=np.float32)
 
     def tensors(self) -> Iterator[TensorSpec]:
-        """In one fixed order, so that the way a model was sharded does not show in the output."""
+        """The model's tensors in one fixed order, so that the way it was sharded does not show in the output."""
         queries, keys = self.n_heads * self.head_width, self.n_kv_heads * self.head_width
         projections = (
             ("self_attn.q_proj", "attn_q", queries, self.width),

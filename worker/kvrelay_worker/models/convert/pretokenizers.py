@@ -6,7 +6,7 @@ A near match would tokenize some texts wrongly with no error, so only an exact o
 import json
 from typing import Any
 
-from kvrelay_worker.models.convert.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.source import SourceModel
 
 # Each step is the regular expression that it isolates, as published in the models' tokenizer.json.
 _DIGIT = r"\p{N}"
@@ -44,7 +44,7 @@ def is_byte_level(tokenizer: dict[str, Any]) -> bool:
     return any(step["type"] == "ByteLevel" for step in steps(tokenizer.get("pre_tokenizer")))
 
 
-def identify(source: Checkpoint, tokenizer: dict[str, Any]) -> str:
+def identify(source: SourceModel, tokenizer: dict[str, Any]) -> str:
     for step in steps(tokenizer.get("normalizer")):
         # llama.cpp does not normalize. NFC is let through because it leaves nearly all real text as it is.
         if step["type"] != "NFC":
@@ -58,7 +58,7 @@ def identify(source: Checkpoint, tokenizer: dict[str, Any]) -> str:
 
 
 def _pattern(step: dict[str, Any]) -> str | None:
-    """None for a step that splits nothing; for one not understood, a text that matches no known pattern."""
+    """The regex that a step splits by, or None. For a step not understood, a text that is no known pattern."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return _GPT2 if step.get("use_regex", True) else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay_worker.models.convert.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.source import SourceModel
 
 # numpy has no bfloat16. It is the upper half of a float32, so it is read as an integer and shifted.
 STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
@@ -19,6 +19,8 @@ _HEADER_LIMIT_BYTES = 100_000_000  # the format's own
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     path: Path
     offset: int
     dtype: str
@@ -38,7 +40,7 @@ class StoredTensor:
                 yield values.astype(np.float32, copy=False).reshape(n_rows, *self.shape[1:])
 
 
-def read_index(source: Checkpoint) -> dict[str, StoredTensor]:
+def read_index(source: SourceModel) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for filename in source.shard_names():
         path = source.path(filename)

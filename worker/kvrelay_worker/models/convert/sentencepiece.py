@@ -30,7 +30,7 @@ message_type {
 
 
 def parse(data: bytes) -> Any:
-    """Raises protobuf's DecodeError."""
+    """Reads the file's bytes. Raises protobuf's DecodeError."""
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model")).FromString(data)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer as GGUF metadata: the vocabulary, the special tokens and the chat templates."""
+"""A source model's tokenizer as GGUF metadata: the vocabulary, the special tokens and the chat templates."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from gguf import TokenType
 from google.protobuf.message import DecodeError
 
 from kvrelay_worker.models.convert import pretokenizers, sentencepiece
-from kvrelay_worker.models.convert.checkpoint import Checkpoint
+from kvrelay_worker.models.convert.source import SourceModel
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # Some models leave such markers unflagged. As control tokens, a user's text cannot spell them.
@@ -24,7 +24,7 @@ class _Token:
     score: float = 0.0
 
 
-def write_metadata(source: Checkpoint, n_vocab: int, writer: gguf.GGUFWriter) -> None:
+def write_metadata(source: SourceModel, n_vocab: int, writer: gguf.GGUFWriter) -> None:
     tokenizer = source.read_json("tokenizer.json")
     settings = source.read_json("tokenizer_config.json")
     byte_level = pretokenizers.is_byte_level(tokenizer)
@@ -55,7 +55,7 @@ def _merges(tokenizer: dict[str, Any]) -> list[list[str]]:
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
 
 
-def _byte_level(source: Checkpoint, tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
+def _byte_level(source: SourceModel, tokenizer: dict[str, Any], writer: gguf.GGUFWriter) -> dict[int, _Token]:
     if tokenizer["model"].get("type", "BPE") != "BPE":
         raise source.unsupported(f"a byte-level {tokenizer['model']['type']} tokenizer")
     writer.add_tokenizer_model("gpt2")
@@ -65,7 +65,7 @@ def _byte_level(source: Checkpoint, tokenizer: dict[str, Any], writer: gguf.GGUF
 
 
 def _sentencepiece(
-    source: Checkpoint, tokenizer: dict[str, Any], settings: dict[str, Any], writer: gguf.GGUFWriter
+    source: SourceModel, tokenizer: dict[str, Any], settings: dict[str, Any], writer: gguf.GGUFWriter
 ) -> dict[int, _Token]:
     if "tokenizer.model" in source.filenames:
         tokens, space_prefix = _from_sentencepiece_model(source)
@@ -85,7 +85,7 @@ def _sentencepiece(
     return tokens
 
 
-def _from_sentencepiece_model(source: Checkpoint) -> tuple[dict[int, _Token], bool]:
+def _from_sentencepiece_model(source: SourceModel) -> tuple[dict[int, _Token], bool]:
     try:
         model = sentencepiece.parse(source.path("tokenizer.model").read_bytes())
     except DecodeError as error:
@@ -100,7 +100,7 @@ def _from_sentencepiece_model(source: Checkpoint) -> tuple[dict[int, _Token], bo
     return tokens, model.normalizer.space_prefix
 
 
-def _from_merges(source: Checkpoint, tokenizer: dict[str, Any]) -> tuple[dict[int, _Token], bool]:
+def _from_merges(source: SourceModel, tokenizer: dict[str, Any]) -> tuple[dict[int, _Token], bool]:
     """A SentencePiece vocabulary kept only as tokenizer.json. llama.cpp merges by score, so rank becomes score."""
     space_prefix = False
     for step in pretokenizers.steps(tokenizer.get("normalizer")) + pretokenizers.steps(tokenizer.get("pre_tokenizer")):
@@ -122,7 +122,7 @@ def _from_merges(source: Checkpoint, tokenizer: dict[str, Any]) -> tuple[dict[in
 
 
 def _added_tokens(
-    source: Checkpoint, tokenizer: dict[str, Any], settings: dict[str, Any], base: dict[int, _Token]
+    source: SourceModel, tokenizer: dict[str, Any], settings: dict[str, Any], base: dict[int, _Token]
 ) -> dict[int, _Token]:
     entries = {i: {"content": text} for text, i in source.read_json("added_tokens.json").items()}
     entries |= {entry["id"]: entry for entry in tokenizer.get("added_tokens") or ()}
@@ -139,7 +139,7 @@ def _added_tokens(
 
 
 def _write_special_tokens(
-    source: Checkpoint,
+    source: SourceModel,
     tokenizer: dict[str, Any],
     settings: dict[str, Any],
     ids: dict[str, int],
@@ -180,7 +180,7 @@ def _write_special_tokens(
     writer.add_add_eos_token(bool(settings.get("add_eos_token")) and bool(ends))
 
 
-def _write_chat_templates(source: Checkpoint, settings: dict[str, Any], writer: gguf.GGUFWriter) -> None:
+def _write_chat_templates(source: SourceModel, settings: dict[str, Any], writer: gguf.GGUFWriter) -> None:
     stated: str | list[dict[str, str]]
     if "chat_template.jinja" in source.filenames:
         stated = source.path("chat_template.jinja").read_text(encoding="utf-8")

@@ -1,6 +1,6 @@
-"""Writes a Llama checkpoint as a Q8_0 GGUF file, holding one tensor at a time.
+"""Writes a Llama source model as a Q8_0 GGUF file, holding one tensor at a time.
 
-The bytes depend on the checkpoint's content alone (no name, path, time or hash order): their digest decides which
+The bytes depend on the model's content alone (no name, path, time or hash order): their digest decides which
 workers may exchange state.
 """
 
@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from kvrelay_worker.models.convert import safetensors, tokenizer
-from kvrelay_worker.models.convert.checkpoint import Checkpoint
 from kvrelay_worker.models.convert.llama import Llama, TensorSpec
 from kvrelay_worker.models.convert.safetensors import StoredTensor
+from kvrelay_worker.models.convert.source import SourceModel
 
 
-def write_gguf(source: Checkpoint, target: Path) -> None:
+def write_gguf(source: SourceModel, target: Path) -> None:
     with contextlib.closing(gguf.GGUFWriter(target, "llama")) as writer:
         # The description comes first, so that a model is refused before its weights are downloaded.
         try:
@@ -53,7 +53,8 @@ def write_gguf(source: Checkpoint, target: Path) -> None:
             writer.write_tensor_data(divisors)
 
 
-def _match_tensors(source: Checkpoint, model: Llama) -> list[tuple[TensorSpec, StoredTensor]]:
+def _match_tensors(source: SourceModel, model: Llama) -> list[tuple[TensorSpec, StoredTensor]]:
+    """Pairs each tensor of the architecture with the stored one, and refuses any that is missing or left over."""
     unmatched = safetensors.read_index(source)
     plan = []
     for spec in model.tensors():
@@ -68,7 +69,7 @@ def _match_tensors(source: Checkpoint, model: Llama) -> list[tuple[TensorSpec, S
             raise source.damaged(f"{spec.source_name} has shape {stored.shape}, but config.json implies {spec.shape}")
         plan.append((spec, stored))
     for name in unmatched:
-        # Older checkpoints store RoPE's frequencies, which follow from the configuration.
+        # Older models store RoPE's frequencies, which follow from the configuration.
         if not name.endswith("rotary_emb.inv_freq"):
             raise source.unsupported(f"a tensor that is no part of a Llama ({name})")
     return plan
@@ -81,7 +82,7 @@ def _encoding(spec: TensorSpec) -> GGMLQuantizationType:
     return GGMLQuantizationType.F16 if spec.shape[1] % block_values else GGMLQuantizationType.Q8_0
 
 
-def _encode(source: Checkpoint, spec: TensorSpec, stored: StoredTensor) -> NDArray[np.uint8]:
+def _encode(source: SourceModel, spec: TensorSpec, stored: StoredTensor) -> NDArray[np.uint8]:
     """One row of bytes for each of the tensor's rows."""
     encoding = _encoding(spec)
     total_bytes = math.prod(gguf.quant_shape_to_byte_shape(spec.shape, encoding))

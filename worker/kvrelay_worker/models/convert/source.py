@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.models import cache, files
-
-# Raise it with any change to the bytes that a conversion writes.
-CONVERTER_VERSION = 2
-QUANT = "Q8_0"
+from kvrelay_worker.models import files
 
 # All that a conversion may read besides the weights.
 DESCRIPTION_FILES = (
@@ -30,7 +26,9 @@ _INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SourceModel:
+    """A safetensors model to convert. `label` names it in errors, and `fetch` gives the path of one of its files."""
+
     label: str
     filenames: frozenset[str]
     fetch: Callable[[str], Path]
@@ -47,7 +45,7 @@ class Checkpoint:
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """Empty if the model has no such file."""
+        """The object in a JSON file, or an empty one if the model has no such file."""
         if filename not in self.filenames:
             return {}
         try:
@@ -59,7 +57,7 @@ class Checkpoint:
         return content
 
     def config(self) -> dict[str, Any]:
-        """Refuses any model but an unquantized Llama."""
+        """Reads config.json, and refuses any model but an unquantized Llama."""
         self.path("config.json")
         config = self.read_json("config.json")
         names = config.get("architectures") or [config.get("model_type", "unnamed")]
@@ -77,18 +75,6 @@ class Checkpoint:
         if not isinstance(weight_map, dict):
             raise self.damaged(f"{_INDEX} has no weight_map")
         return sorted(set(map(str, weight_map.values())))
-
-    def converted(self, origin: str, revision: str) -> Path:
-        """The model as a GGUF file in the cache. `revision` must change whenever its content does."""
-
-        def build(target: Path) -> None:
-            # Imported late: a warm start needs neither gguf nor numpy.
-            from kvrelay_worker.models.convert import writer as convert
-
-            convert.write_gguf(self, target)
-
-        filename = f"{revision}-v{CONVERTER_VERSION}-{QUANT}.gguf"
-        return cache.build_once(cache.home() / "models" / origin / filename, build)
 
     def unsupported(self, what: str) -> ModelError:
         return ModelError(

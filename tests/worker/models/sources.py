@@ -1,4 +1,4 @@
-"""Small Llama checkpoints in the Hugging Face layout. Their bytes depend on no library's random numbers."""
+"""Small Llama source models in the Hugging Face layout. Their bytes depend on no library's random numbers."""
 
 import json
 import math
