@@ -1,12 +1,13 @@
 """`hf:` models, through the real client against a mock hub."""
 
 import importlib
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, hf_hub_download, hf_hub_url
 
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.models import resolve, resolve_projector, weights_digest
@@ -66,6 +67,7 @@ OFFER = ggufs(
         (":bf16", ["m-BF16.gguf"]),
         (":IQ4_XS", ["m-IQ4_XS-imatrix.gguf"]),
         (":ud-q4_k_xl", ["m-UD-Q4_K_XL.gguf"]),
+        (":Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
         (":Q6_K", list(SPLIT)),
         (":m-BF16.gguf", ["m-BF16.gguf"]),
     ],
@@ -95,6 +97,8 @@ def test_a_lone_model_needs_no_quantization_in_its_name_and_loads(hub, tiny):
         (ggufs(SPLIT[0]), "", f"lacks {SPLIT[1]}"),
         (ggufs("mmproj-F16.gguf", "pytorch_model.bin"), "", "neither a GGUF model nor"),
         (ggufs("model.safetensors"), ":Q4_0", "convert to Q8_0 only"),
+        (ggufs("eagle3-m-Q8_0.gguf"), "", "only drafters"),
+        (ggufs("m-Q4_0.gguf", "mtp-m-Q8_0.gguf"), ":Q8_0", "has no Q8_0"),
         (OFFER, "@v9", "no such revision"),
     ],
 )
@@ -134,13 +138,13 @@ def test_a_restart_asks_the_hub_nothing_and_keeps_its_commit(hub, home):
     assert resolve(f"hf:org/m@{old}:Q8_0") == first
 
 
-def test_a_deleted_download_or_a_damaged_pin_is_fetched_again(hub, home, tmp_path):
+def test_a_deleted_download_or_a_damaged_lock_is_fetched_again(hub, home, tmp_path):
     hub.push("org/m", ggufs("m.gguf"))
     first = resolve("hf:org/m")
     shutil.rmtree(tmp_path / "hf")
     assert resolve("hf:org/m") == first
-    (pin,) = (home / "pins").rglob("*.json")
-    pin.write_text('{"commit": ')
+    (lock,) = (home / "pins").rglob("*.json")
+    lock.write_text('{"commit": ')
     assert resolve("hf:org/m") == first
     assert hub.downloads == ["m.gguf", "m.gguf"]
 
@@ -179,7 +183,7 @@ def test_workers_that_start_together_convert_once(hub, tmp_path):
     assert sum("Converting" in err for _, err in outputs) == 1
 
 
-def test_a_repositorys_projector_is_found_and_pinned_with_its_model(hub):
+def test_a_repositorys_projector_is_found_and_locked_with_its_model(hub):
     hub.push("org/V-GGUF", OFFER)
     hub.push("org/Text-GGUF", ggufs("m-Q4_K_M.gguf"))
     assert resolve_projector("none", "hf:org/V-GGUF") is None
@@ -192,3 +196,76 @@ def test_a_repositorys_projector_is_found_and_pinned_with_its_model(hub):
     assert resolve_projector(None, "hf:org/V-GGUF").name == "mmproj-m-F16.gguf"
     hub.failure_status = 500
     assert resolve_projector(None, "hf:org/V-GGUF").name == "mmproj-m-F16.gguf"
+
+
+DRAFTERS = ["MTP/m-Q4_K_M.gguf", *(f"{kind}-m-Q4_K_M.gguf" for kind in ("mtp", "dflash", "eagle3", "dspark"))]
+
+
+@pytest.mark.parametrize(
+    ("names", "suffix", "expected"),
+    [
+        ([*DRAFTERS, "m-Q8_0.gguf"], "", "m-Q8_0.gguf"),
+        ([*DRAFTERS, "m-Q4_K_M.gguf"], ":Q4_K_M", "m-Q4_K_M.gguf"),
+        ([*DRAFTERS, "m.gguf"], "", "m.gguf"),
+        ([*DRAFTERS, "m.gguf"], f":{DRAFTERS[0]}", DRAFTERS[0]),
+        (["m-MTP-Q4_K_M.gguf", "m-MTP-Q8_0.gguf"], "", "m-MTP-Q4_K_M.gguf"),
+        (["m-UD-Q4_K_M.gguf", "m-Q8_0.gguf"], "", "m-UD-Q4_K_M.gguf"),
+        (["m-UD-Q4_K_M.gguf", "m-Q8_0.gguf"], ":q4_k_m", "m-UD-Q4_K_M.gguf"),
+        (["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"], ":Q4_K_M", "m-Q4_K_M.gguf"),
+        (["m-I-Compact.gguf", "m-I-Quality.gguf"], ":i-compact", "m-I-Compact.gguf"),
+    ],
+)
+def test_drafters_are_passed_over_and_a_tag_is_a_whole_word(hub, names, suffix, expected):
+    hub.push("org/m", ggufs(*names))
+    resolve(f"hf:org/m{suffix}")
+    assert hub.downloads == [expected]
+
+
+@pytest.mark.parametrize(
+    ("projectors", "expected"),
+    [
+        (["3b/mmproj-F16.gguf", "7b/mmproj-Q8_0.gguf", "mmproj-F16.gguf"], ["7b/mmproj-Q8_0.gguf"]),
+        (["3b/mmproj-F16.gguf", "mmproj-F32.gguf"], ["mmproj-F32.gguf"]),
+        (["3b/mmproj-F16.gguf", "mmproj/F16.gguf"], ["mmproj/F16.gguf"]),
+        (["3b/mmproj-F16.gguf"], []),
+    ],
+)
+def test_a_model_gets_the_nearest_projector_and_never_another_models(hub, projectors, expected):
+    hub.push("org/m", ggufs("3b/m-Q8_0.gguf", "7b/Q8_0/m-Q8_0.gguf", *projectors))
+    resolve_projector(None, "hf:org/m:7b/Q8_0/m-Q8_0.gguf")
+    assert hub.downloads == expected
+
+
+@pytest.mark.parametrize("by_commit", [False, True])
+@pytest.mark.parametrize("offline", [False, True])
+def test_without_the_hub_files_that_another_program_cached_are_used(hub, refusal, monkeypatch, offline, by_commit):
+    commit = hub.push("org/m", OFFER)
+    names = (*SPLIT, "mmproj-m-Q8_0.gguf")
+    paths = [hf_hub_download("org/m", name, revision=commit if by_commit else None) for name in names]
+    hub.failure_status = 503
+    if offline:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        importlib.reload(constants)
+    for spec in ("hf:org/m", "hf:org/m:Q6_K", f"hf:org/m@{commit}"):
+        assert list(map(str, [*resolve(spec).paths, resolve_projector(None, spec)])) == paths
+    assert "of the files in the cache, org/m has no F16" in refusal("hf:org/m:F16")
+    assert ("HF_HUB_OFFLINE" if offline else "HTTP 503") in refusal("hf:org/m@other-branch")
+
+
+def test_a_locked_commit_that_has_vanished_is_named_with_the_way_out(hub, refusal, home, tmp_path):
+    commit = hub.push("org/m", {"m.gguf": b"GGUF old"})
+    resolve("hf:org/m")
+    shutil.rmtree(tmp_path / "hf")
+    hub.repos.clear()
+    hub.push("org/m", {"m.gguf": b"GGUF new"})
+    (lock,) = (home / "pins").rglob("*.json")
+    assert f"at commit {commit}, which this machine has locked: delete {lock}" in refusal("hf:org/m")
+    lock.unlink()
+    assert resolve("hf:org/m").paths[0].read_bytes() == b"GGUF new"
+
+
+def test_a_lock_of_version_1_keeps_the_weights_that_it_was_made_for(hub, home):
+    offer = ggufs("m-UD-Q4_K_M.gguf", "m-Q8_0.gguf")
+    (folder := home / "pins/org/m").mkdir(parents=True)
+    (folder / "main@.json").write_text(json.dumps({"commit": hub.push("org/m", offer), "files": list(offer)}))
+    assert resolve("hf:org/m").paths[0].name == "m-Q8_0.gguf"

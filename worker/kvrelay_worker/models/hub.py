@@ -1,10 +1,19 @@
 """The only caller of huggingface_hub. Each of its failures leaves here as a ModelError."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay_worker.errors import ModelError
+
+
+class NoAnswerError(ModelError):
+    """The hub was not asked, could not be reached, or failed."""
+
+
+class GoneError(ModelError):
+    """The hub no longer has a commit, or a file that was listed in it."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ def is_commit(text: object) -> bool:
 
 
 def list_files(repo: str, revision: str) -> Listing:
+    """Asks the hub for the commit that a revision stands for now, and for its files."""
     from huggingface_hub import HfApi, constants
 
     try:
@@ -35,13 +45,44 @@ def list_files(repo: str, revision: str) -> Listing:
     return Listing(repo, str(info.sha), tuple(file.rfilename for file in info.siblings or ()))
 
 
+def cached_listings(repo: str, revision: str) -> list[Listing]:
+    """The commits in the Hugging Face cache that may stand for a revision, best first, with the files that are there.
+
+    A download by commit records no branch, so one that no branch or tag names is taken to have been on main.
+    """
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    with suppress(OSError, ValueError):
+        refs = {
+            path.relative_to(folder / "refs").as_posix(): path.read_text().strip()
+            for path in (folder / "refs").rglob("*")
+            if path.is_file()
+        }
+        commits = [refs.get(revision, revision)]
+        if revision == "main":
+            snapshots = sorted((folder / "snapshots").iterdir(), key=lambda path: path.stat().st_mtime, reverse=True)
+            commits += [snapshot.name for snapshot in snapshots if snapshot.name not in refs.values()]
+        listings = [_snapshot(repo, folder / "snapshots" / commit) for commit in commits if is_commit(commit)]
+        return [listing for listing in listings if listing.filenames]
+    return []
+
+
+def _snapshot(repo: str, folder: Path) -> Listing:
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return Listing(repo, folder.name, tuple(names))
+
+
 def download(listing: Listing, filename: str) -> Path:
-    """Uses no network if the file is in the Hugging Face cache."""
-    from huggingface_hub import hf_hub_download
+    """Returns a file's path in the Hugging Face cache, and uses the network only if it is not there yet."""
+    from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(listing.repo, filename, revision=listing.commit))
     except Exception as error:
+        gone = isinstance(error, errors.RevisionNotFoundError | errors.EntryNotFoundError)
+        if gone and not isinstance(error, errors.LocalEntryNotFoundError):
+            raise GoneError(f"{listing.repo} no longer has {filename} at commit {listing.commit}") from error
         raise _explain(listing.repo, error) from error
 
 
@@ -61,11 +102,12 @@ def _explain(repo: str, error: BaseException) -> ModelError:
         return ModelError(f"{repo} has no such revision: after @, write a branch, a tag or a commit that it has")
     if isinstance(error, errors.RepositoryNotFoundError):
         return ModelError(f"{repo} was not found on {endpoint}: check the name, or set HF_TOKEN if it is private")
+    if status is not None and (status == 429 or status >= 500):
+        return NoAnswerError(f"{endpoint} answered HTTP {status} for {repo}: try again later")
     if status is not None:
-        fix = "try again later" if status == 429 or status >= 500 else "check the name and HF_TOKEN"
-        return ModelError(f"{endpoint} answered HTTP {status} for {repo}: {fix}")
+        return ModelError(f"{endpoint} answered HTTP {status} for {repo}: check the name and HF_TOKEN")
     if constants.HF_HUB_OFFLINE:
-        return ModelError(f"{repo} is not cached and HF_HUB_OFFLINE is set: unset it, or pass a local file")
+        return NoAnswerError(f"{repo} is not cached and HF_HUB_OFFLINE is set: unset it, or pass a local file")
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return ModelError(f"cannot store {repo} ({detail}): set HF_HOME to a writable folder with room")
-    return ModelError(f"cannot download {repo} from {endpoint} ({detail}): check the network, or pass a local file")
+    return NoAnswerError(f"cannot download {repo} from {endpoint} ({detail}): check the network, or pass a local file")

@@ -1,7 +1,11 @@
 """`hf:` models. The first successful start locks a commit, so a restart needs no network and never changes weights."""
 
 import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote
 
 from kvrelay_worker.errors import ModelError
@@ -10,44 +14,128 @@ from kvrelay_worker.models.convert import cached
 from kvrelay_worker.models.convert.source import SourceModel
 from kvrelay_worker.models.files import ModelFiles
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Lock:
+    """Records the commit that a revision stands for on this machine. `name` is what follows the colon."""
+
+    repo: str
+    revision: str
+    name: str | None
+
+    @property
+    def path(self) -> Path:
+        revision, name = quote(self.revision, safe=""), quote((self.name or "").upper(), safe="")
+        return cache.home() / "pins" / self.repo / f"{revision}@{name}.json"
+
+    def read(self) -> hub.Listing | None:
+        record = cache.recall(self.path)
+        if hub.is_commit(record.get("commit")) and isinstance(record.get("files"), list):
+            return hub.Listing(self.repo, record["commit"], tuple(map(str, record["files"])))
+        return None
+
+    def write_once(self, listing: hub.Listing) -> None:
+        if not self.read():
+            cache.remember(self.path, {"commit": listing.commit, "files": listing.filenames, "version": 2})
+
+    @property
+    def is_of_version_1(self) -> bool:
+        """Whether it was written when a default never took a UD- quantization."""
+        return self.read() is not None and "version" not in cache.recall(self.path)
+
 
 def resolve(repo: str, revision: str, quant: str | None) -> ModelFiles:
-    listing = _locked(repo, revision, quant) or hub.list_files(repo, revision)
-    if offered := quants.variants(listing.filenames):
-        variant = quants.choose(repo, offered, quant)
-        paths, chosen = _download(listing, variant), variant.quant
-    else:
-        paths, chosen = (_convert(listing, quant),), cached.QUANT
-    # Also under the quantization's own name, so that spelling out the default later works offline.
-    for name in {quant, chosen or quant}:
-        _lock(listing, revision, name)
-    return ModelFiles(repo.partition("/")[2], paths)
+    """Downloads a repository's model, or converts it, unless that has been done."""
+    lock = _Lock(repo, revision, quant)
+
+    def fetch(listing: hub.Listing) -> ModelFiles:
+        if variant := _model_in(listing, lock):
+            paths, chosen = _download(listing, variant), variant.quant
+        else:
+            paths, chosen = (_convert(listing, quant),), cached.QUANT
+        lock.write_once(listing)
+        # Also under the quantization's own name, so that spelling out the default later works offline.
+        replace(lock, name=chosen or quant).write_once(listing)
+        return ModelFiles(repo.partition("/")[2], paths)
+
+    return _at_a_commit(lock, fetch)
 
 
-def projector(repo: str, revision: str, lock_name: str | None, wanted: str | None) -> Path | None:
-    """Under a model's own `lock_name`, it comes from the same commit as the model."""
-    listing = _locked(repo, revision, lock_name) or hub.list_files(repo, revision)
-    if (variant := quants.choose_projector(repo, listing.filenames, wanted)) is None:
+def models_projector(repo: str, revision: str, quant: str | None) -> Path | None:
+    """The projector that goes with a repository's model, from the same commit, if there is one."""
+    lock = _Lock(repo, revision, quant)
+
+    def fetch(listing: hub.Listing) -> Path | None:
+        model, offered = _model_in(listing, lock), quants.projectors(listing.filenames)
+        if model:
+            offered = quants.beside(model, offered)
+        if not offered:
+            return None
+        path = _download(listing, quants.best_projector(offered))[0]
+        lock.write_once(listing)
+        return path
+
+    return _at_a_commit(lock, fetch)
+
+
+def projector(repo: str, revision: str, wanted: str | None) -> Path:
+    """A projector that was asked for by its repository, and perhaps its quantization or file name."""
+    lock = _Lock(repo, revision, f"mmproj-{wanted or ''}")
+
+    def fetch(listing: hub.Listing) -> Path:
+        if not (offered := quants.projectors(listing.filenames)):
+            raise ModelError(f"{repo} has no projector: no GGUF file in it has mmproj in its name")
+        path = _download(listing, quants.choose(repo, offered, wanted) if wanted else quants.best_projector(offered))[0]
+        lock.write_once(listing)
+        return path
+
+    return _at_a_commit(lock, fetch)
+
+
+def _at_a_commit(lock: _Lock, fetch: Callable[[hub.Listing], T]) -> T:
+    """Calls `fetch` with the locked commit; or else the hub's newest; or, without the hub, one from its cache."""
+    if locked := lock.read():
+        try:
+            return fetch(locked)
+        except hub.GoneError as error:
+            raise ModelError(f"{error}, which this machine has locked: delete {lock.path} to ask again") from error
+    try:
+        newest = hub.list_files(lock.repo, lock.revision)
+    except hub.NoAnswerError as error:
+        return _from_cache(lock, fetch, error)
+    return fetch(newest)
+
+
+def _from_cache(lock: _Lock, fetch: Callable[[hub.Listing], T], no_answer: ModelError) -> T:
+    refusals = []
+    for listing in hub.cached_listings(lock.repo, lock.revision):
+        try:
+            found = fetch(listing)
+        except ModelError as refusal:
+            refusals.append(refusal)
+        else:
+            log.warning("without the hub, %s is taken from its cache, at commit %s", lock.repo, listing.commit)
+            return found
+    if refusals:
+        raise ModelError(f"{no_answer} (of the files in the cache, {refusals[0]})") from no_answer
+    raise no_answer
+
+
+def _model_in(listing: hub.Listing, lock: _Lock) -> quants.Variant | None:
+    """The GGUF model that the lock's name means, or None if safetensors are to be converted."""
+    offered = quants.variants(listing.filenames)
+    named = any(lock.name in variant.parts for variant in offered)
+    only_drafters = all(variant.is_drafter for variant in offered)
+    if not offered or (only_drafters and not named and _source(listing).has_weights):
         return None
-    path = _download(listing, variant)[0]
-    _lock(listing, revision, lock_name)
-    return path
-
-
-def _lock(listing: hub.Listing, revision: str, name: str | None) -> None:
-    if not _locked(listing.repo, revision, name):
-        cache.remember(_lock_path(listing.repo, revision, name), {"commit": listing.commit, "files": listing.filenames})
-
-
-def _lock_path(repo: str, revision: str, quant: str | None) -> Path:
-    return cache.home() / "pins" / repo / f"{quote(revision, safe='')}@{quote((quant or '').upper(), safe='')}.json"
-
-
-def _locked(repo: str, revision: str, quant: str | None) -> hub.Listing | None:
-    record = cache.recall(_lock_path(repo, revision, quant))
-    if hub.is_commit(record.get("commit")) and isinstance(record.get("files"), list):
-        return hub.Listing(repo, record["commit"], tuple(map(str, record["files"])))
-    return None
+    if lock.name is None and lock.is_of_version_1:  # an upgrade must not change the weights
+        plain = [variant for variant in offered if variant.quant in quants.DEFAULT_ORDER and not variant.is_drafter]
+        offered = plain or offered
+    return quants.choose(listing.repo, offered, lock.name)
 
 
 def _download(listing: hub.Listing, variant: quants.Variant) -> tuple[Path, ...]:
@@ -60,8 +148,12 @@ def _download(listing: hub.Listing, variant: quants.Variant) -> tuple[Path, ...]
     return paths
 
 
+def _source(listing: hub.Listing) -> SourceModel:
+    return SourceModel(listing.repo, frozenset(listing.filenames), functools.partial(hub.download, listing))
+
+
 def _convert(listing: hub.Listing, quant: str | None) -> Path:
-    source = SourceModel(listing.repo, frozenset(listing.filenames), functools.partial(hub.download, listing))
+    source = _source(listing)
     if not source.has_weights:
         raise ModelError(f"{listing.repo} has neither a GGUF model nor model.safetensors: use a GGUF repository of it")
     if quant and quant.upper() != cached.QUANT:

@@ -23,23 +23,23 @@ def _repository(spec: str) -> tuple[str, str, str | None]:
 def resolve_projector(spec: str | None, model_spec: str) -> Path | None:
     """What `--mmproj` names. Without it, the projector in the model's repository, if there is one."""
     if spec is None and model_spec.startswith("hf:"):
-        repo, revision, quant = _repository(model_spec)
-        return repository.projector(repo, revision, quant, None)
+        return repository.models_projector(*_repository(model_spec))
     if spec is None or spec == "none":
         return None
     if not spec.startswith("hf:"):
         files.check_gguf(path := Path(os.path.expanduser(spec)).absolute())
         return path
-    repo, revision, wanted = _repository(spec)
-    if (found := repository.projector(repo, revision, f"mmproj-{wanted or ''}", wanted)) is None:
-        raise ModelError(f"{repo} has no projector: no GGUF file in it has mmproj in its name")
-    return found
+    return repository.projector(*_repository(spec))
 
 
 def resolve(spec: str) -> ModelFiles:
-    """Downloads and converts what is not cached yet. Raises ModelError."""
+    """The files that `--model` names, downloaded and converted if they are not cached yet. Raises ModelError."""
     if spec.startswith("hf:"):
         return repository.resolve(*_repository(spec))
+    if spec.startswith("synthetic:"):
+        from kvrelay_worker.models import synthetic
+
+        return synthetic.resolve(spec.removeprefix("synthetic:"))
     if not spec.strip():
         raise ModelError("no model was given: pass --model a GGUF path or hf:org/repo")
     # Links stay unresolved: their names, not their targets', tell the model's name and its other parts.
