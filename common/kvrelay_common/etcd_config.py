@@ -24,6 +24,8 @@ def _url(member: str, default_scheme: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class EtcdConfig:
+    """The members to try, where the keys lie, and the credentials."""
+
     urls: tuple[str, ...]
     prefix: str = "/kvrelay"
     ttl_s: int = 10
