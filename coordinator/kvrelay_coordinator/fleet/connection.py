@@ -53,7 +53,7 @@ class Connection:
         for on_loss in list(self._on_loss):
             on_loss(detail)
 
-    async def ask(self, call: grpc.aio.UnaryUnaryCall[Any, T]) -> T:
+    async def ask(self, call: grpc.aio.UnaryUnaryCall[Any, T] | asyncio.Task[T]) -> T:
         """Returns a call's answer, however long it takes. Raises WorkerLostError if the worker is lost first."""
         answer = asyncio.ensure_future(call)
         lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()

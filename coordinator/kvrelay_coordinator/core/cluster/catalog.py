@@ -187,10 +187,6 @@ def named_workers(request: pb.GenerateRequest, workers: Sequence[WorkerView]) ->
     return decode
 
 
-def pin(name: str, weights: str, workers: Sequence[WorkerView]) -> Binding | None:
-    return Catalog(workers).bind(name, weights)
-
-
 def projector(binding: Binding, workers: Sequence[WorkerView], field: str) -> str | None:
     """The projector for a request's images, of which `field` is the first. None: no worker is ready with one now."""
     having = [worker for worker in workers if binding.reaches(worker) and worker.report.projector]
