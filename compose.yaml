@@ -40,8 +40,9 @@ x-worker: &worker
   secrets: [ca.crt, tls.crt, tls.key, cluster.token, metrics.key]
   volumes:
     - ${KVRELAY_MODELS:-models}:/models
+  # Docker passes its proxy settings on to containers.
   healthcheck:
-    test: [CMD, curl, -fsS, --cacert, /run/secrets/ca.crt, "https://localhost:9461/ready"]
+    test: [CMD, curl, -fsS, --noproxy, localhost, --cacert, /run/secrets/ca.crt, "https://localhost:9461/ready"]
     interval: 5s
     timeout: 5s
     # For the first download. It ends when a check passes.
@@ -70,7 +71,7 @@ services:
       - ${KVRELAY_PUBLISH:-127.0.0.1}:50051:50051
       - ${KVRELAY_PUBLISH:-127.0.0.1}:8080:8080
     healthcheck:
-      test: [CMD, curl, -fsS, --cacert, /run/secrets/ca.crt, "https://localhost:8080/health"]
+      test: [CMD, curl, -fsS, --noproxy, localhost, --cacert, /run/secrets/ca.crt, "https://localhost:8080/health"]
       interval: 5s
       timeout: 5s
       start_period: 30s

@@ -66,7 +66,8 @@ class Container:
     def health_check(self):
         kind, *command = self._service["healthcheck"]["test"]
         assert kind == "CMD"
-        return command, USER, self._environment
+        # As Docker sets it on a host with a proxy. Nothing listens there.
+        return command, USER, self._environment | {"https_proxy": "http://127.0.0.1:1"}
 
     def execute(self, *command):
         return self.host.output(command, USER, self._environment)

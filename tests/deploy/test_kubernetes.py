@@ -103,6 +103,8 @@ def test_the_api_server_accepts_the_manifests(accepted, variant):
         has_gpu = variant == "gpu" and name in workers
         assert container["resources"].get("limits", {}).get("nvidia.com/gpu") == ("1" if has_gpu else None)
         assert container["image"].endswith("cuda") == has_gpu
+        if name in workers:
+            assert container["resources"]["limits"]["memory"] == container["resources"]["requests"]["memory"]
     assert {by_kind(objects, "Service")[name]["spec"]["clusterIP"] for name in workers} == {"None"}
 
 
@@ -182,5 +184,7 @@ def test_the_pods_pass_their_probes_hand_off_and_drain(kubectl, accepted, tmp_pa
             client.output(decode.probe("liveness"))
             decode.stop()
             clients.wait_for_all("the other worker", lambda _, answer: "prefill" in answer.trace.decode_worker)
+        pods["kvrelay-prefill"].stop()
+        client.output(pods["kvrelay-coordinator"].probe("readiness"))  # the Service keeps it, so that it can say why
         pods["kvrelay-coordinator"].stop()
     assert all(json.loads(line) for line in decode.server.log().splitlines())

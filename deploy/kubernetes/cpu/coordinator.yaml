@@ -70,8 +70,9 @@ spec:
           livenessProbe:
             httpGet: {scheme: HTTPS, port: https, path: /health}
             timeoutSeconds: 5
+          # Not /ready: with no worker ready, clients should get a 503 that says why, and not a refused connection.
           readinessProbe:
-            httpGet: {scheme: HTTPS, port: https, path: /ready}
+            httpGet: {scheme: HTTPS, port: https, path: /health}
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:

@@ -60,6 +60,8 @@ spec:
                 command: [kvrelay, drain, "127.0.0.1:50061", --grace=30, --timeout=10]
           resources:
             requests: {cpu: "2", memory: 4Gi}
+            # --fit sizes the context by this limit. Without one it would count on the whole node's memory.
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

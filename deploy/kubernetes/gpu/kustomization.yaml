@@ -22,7 +22,7 @@ patches:
                 image: kvrelay-cuda
                 resources:
                   requests: {memory: 8Gi, nvidia.com/gpu: 1}
-                  limits: {nvidia.com/gpu: 1}
+                  limits: {memory: 8Gi, nvidia.com/gpu: 1}
 
 images:
   - {name: kvrelay-cuda, newName: registry.example.com/kvrelay, newTag: 0.1.0-cuda}
