@@ -315,6 +315,7 @@ class Pace(_message.Message):
     STATE_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     CHECKPOINT_BYTES_FIELD_NUMBER: _builtins.int
     PASS_S_FIELD_NUMBER: _builtins.int
+    PASS_TOKENS_FIELD_NUMBER: _builtins.int
     large_base_s: _builtins.float
     """A prompt token in a chunk of 64 or more, and in a smaller one."""
     large_slope_s: _builtins.float
@@ -327,6 +328,8 @@ class Pace(_message.Message):
     checkpoint_bytes: _builtins.int
     pass_s: _builtins.float
     """What every chunk costs beside its tokens, such as reading the weights once."""
+    pass_tokens: _builtins.int
+    """The most tokens of one pass. A longer chunk takes several."""
     def __init__(
         self,
         *,
@@ -339,10 +342,11 @@ class Pace(_message.Message):
         state_token_bytes: _builtins.int = ...,
         checkpoint_bytes: _builtins.int = ...,
         pass_s: _builtins.float = ...,
+        pass_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "large_base_s", b"large_base_s", "large_slope_s", b"large_slope_s", "pass_s", b"pass_s", "small_base_s", b"small_base_s", "small_slope_s", b"small_slope_s", "state_token_bytes", b"state_token_bytes", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint_bytes", b"checkpoint_bytes", "large_base_s", b"large_base_s", "large_slope_s", b"large_slope_s", "pass_s", b"pass_s", "pass_tokens", b"pass_tokens", "small_base_s", b"small_base_s", "small_slope_s", b"small_slope_s", "state_token_bytes", b"state_token_bytes", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
