@@ -7,21 +7,21 @@ import pytest
 from kvrelay import InvalidRequestError, _requests
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http.anthropic import request as messages_request
-from kvrelay_coordinator.api.http.fields import Fields
-from kvrelay_coordinator.api.http.openai import parameters
-from kvrelay_coordinator.api.http.responses.request import ResponseRequest, sealed
+from kvrelay_coordinator.api.http.openai import chat as chat_request
+from kvrelay_coordinator.api.http.responses import request as responses_request
+from kvrelay_coordinator.api.http.responses.items import sealed
 
 URL, PNG = "https://images.invalid/a b.png?x=%41", b"\x89PNG\r\n"
 CACHED = {"cache_control": {"type": "ephemeral"}}
 ROUTES = {
-    "chat": parameters.chat,
+    "chat": chat_request.call,
     "messages": messages_request.call,
-    "responses": lambda body: ResponseRequest(body).call(),
+    "responses": lambda body: responses_request.call(body).call,
 }
 
 
 def translated(route, **body):
-    return ROUTES[route](Fields(body)).request
+    return ROUTES[route](body).request
 
 
 def messages(route, **body):
@@ -171,6 +171,8 @@ def test_images_become_parts(tmp_path):
     with pytest.raises(InvalidRequestError, match=r"cannot read .*b\.png"):
         from_sdk(tmp_path / "b.png")
     with pytest.raises(InvalidRequestError, match="must be bytes"):
+        from_sdk(str(path))
+    with pytest.raises(InvalidRequestError, match="cannot have a part of type 'image'"):
         messages("chat", messages=[{"role": "user", "content": [{"type": "image", "image": str(path)}]}])
 
 

@@ -1,13 +1,12 @@
 """One choice as a row of blocks, each of which opens, grows and closes: how Messages and Responses see an answer."""
 
-import dataclasses
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from kvrelay import _responses
-from kvrelay.types import Choice, Delta
-from kvrelay_coordinator.api.http.shapes import Json
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http import traces
+from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.requests.relay import Generation
 
 Kind = Literal["reasoning", "text", "call"]
@@ -15,14 +14,20 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass
 class Block:
+    """A run of reasoning, a run of text, or one tool call."""
+
     kind: Kind
     index: int
     call_id: str = ""
     name: str = ""
-    # Of a call: its arguments.
-    text: str = ""
+    pieces: list[str] = field(default_factory=list)
     # The answer ran out of tokens inside it.
     cut_off: bool = False
+
+    @property
+    def text(self) -> str:
+        """All that it holds so far. For a call, that is its arguments."""
+        return "".join(self.pieces)
 
 
 class Teller(Protocol):
@@ -36,24 +41,31 @@ class Teller(Protocol):
 
 
 class Blocks:
+    """Reads a generation of one choice into blocks, and counts its tokens."""
+
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self.prompt_tokens = generation.started.prompt_tokens[0]
-        self.choice = Choice(0)
+        self.n_tokens = self.reasoning_tokens = 0
+        # Once the answer has ended, this has the reason and the trace.
+        self.last = pb.Delta()
         self.blocks: list[Block] = []
 
     async def told_by(self, teller: Teller) -> AsyncGenerator[list[Json], None]:
+        """Gives the events of each delta."""
         async for response in self._generation:
-            delta = _responses.delta(response.delta)
-            self.choice.add(delta)
+            self.last = delta = response.delta
+            self.n_tokens += len(delta.tokens)
+            self.reasoning_tokens += delta.reasoning_tokens
             if events := list(self._changes(delta, teller)):
                 yield events
 
     async def finish(self, teller: Teller) -> None:
+        """Reads to the end, and drops the events."""
         async for _ in self.told_by(teller):
             pass
 
-    def _changes(self, delta: Delta, teller: Teller) -> Iterator[Json]:
+    def _changes(self, delta: pb.Delta, teller: Teller) -> Iterator[Json]:
         if delta.reasoning:
             yield from self._add(teller, "reasoning", delta.reasoning)
         if delta.text:
@@ -61,7 +73,7 @@ class Blocks:
         for call in delta.tool_calls:
             yield from self._add(teller, "call", call.arguments, call.id, call.name)
         if delta.finish_reason and self.blocks:
-            self.blocks[-1].cut_off = delta.finish_reason == "length"
+            self.blocks[-1].cut_off = delta.finish_reason == pb.FINISH_REASON_LENGTH
             yield from teller.closed(self.blocks[-1])
 
     def _add(self, teller: Teller, kind: Kind, piece: str, call_id: str = "", name: str = "") -> Iterator[Json]:
@@ -71,13 +83,12 @@ class Blocks:
             self.blocks.append(Block(kind, len(self.blocks), call_id, name))
             yield from teller.opened(self.blocks[-1])
         if piece:
-            self.blocks[-1].text += piece
+            self.blocks[-1].pieces.append(piece)
             yield from teller.grew(self.blocks[-1], piece)
 
     @property
     def cached_tokens(self) -> int:
-        return self.choice.trace.cached_tokens if self.choice.trace else 0
+        return self.last.trace.cached_tokens
 
     def trace(self) -> Json:
-        assert self.choice.trace
-        return dataclasses.asdict(self.choice.trace) | {"seed": self._generation.started.seed}
+        return traces.describe(self._generation.started, [self.last.trace])

@@ -13,7 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.errors import CancelledError, InvalidRequestError, KvrelayError, RequestTooLargeError, UnavailableError
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
-from kvrelay_coordinator.api.http import errors, fields
+from kvrelay_coordinator.api.http import errors
+from kvrelay_coordinator.api.http.body import parse
+from kvrelay_coordinator.api.http.fields import Json
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ def json_response(value: object, status: int = 200, headers: Mapping[str, str] |
 
 
 def error_response(error: KvrelayError, headers: Mapping[str, str] | None = None, *, path: str = "") -> Response:
-    """In the shape of the API that `path` belongs to."""
+    """An error as a response, in the shape of the API that `path` belongs to."""
     return json_response(errors.body_on(path, error), error.http_status, {**errors.headers(error), **(headers or {})})
 
 
@@ -57,6 +59,8 @@ class Stream(Protocol):
 
 
 class Exchange:
+    """Runs one handler, and sends its response, its stream or its error."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
         self._cutoff = asyncio.timeout(None)
@@ -66,7 +70,7 @@ class Exchange:
         self._request_id = ""
 
     def name(self, request_id: str) -> None:
-        """The id goes into the response's headers, whatever its status."""
+        """Puts the request's id into the response's headers, whatever its status."""
         self._request_id = request_id
 
     @property
@@ -110,8 +114,8 @@ class Exchange:
         if self._running and not self._cutoff.expired():
             self._cutoff.reschedule(0)
 
-    async def body(self) -> fields.Fields:
-        """JSON whatever the content type, since curl calls every body a form."""
+    async def body(self) -> Json:
+        """Reads the body as JSON, whatever the content type, since curl calls every body a form."""
         too_large = RequestTooLargeError(f"the body has more than {MAX_MESSAGE_BYTES} bytes")
         if int(self.request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
             raise too_large
@@ -130,7 +134,7 @@ class Exchange:
         except TimeoutError:
             raise InvalidRequestError(f"the body stopped after {len(data)} bytes") from None
         self._helpers.append(asyncio.create_task(self._watch()))
-        return fields.parse(bytes(data))
+        return parse(data)
 
     async def _watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -155,7 +159,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
     async def _ping(self, stream: Stream) -> None:
-        """A task of its own, so that no token pays for a timer."""
+        """Keeps a silent stream alive. It is a task of its own, so that no token pays for a timer."""
         while True:
             self._spoke = False
             await asyncio.sleep(PING_S)

@@ -1,149 +1,166 @@
-"""Reads a JSON body. A value of the wrong type is an error that names its field; null is the same as no value."""
+"""What every request model builds on. A bad value is an error that names its field; null is the same as no value."""
 
 import json
-import math
-from typing import Any, TypeVar
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from kvrelay.errors import InvalidRequestError, RequestTooLargeError
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from kvrelay.errors import InvalidRequestError
+from kvrelay_common.limits import MAX_MESSAGE_BYTES
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
-MAX_DEPTH = 128
-# Parsing holds up the event loop, and so every stream, for a time that follows the count of values, not of bytes.
-MAX_SEPARATORS = 1 << 21
 MAX_OBJECTS = 16_384
 
-_KINDS = {
-    bool: "a boolean",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    list: "an array",
-    dict: "an object",
-    type(None): "null",
+KINDS = {
+    "bool": "a boolean",
+    "int": "an integer",
+    "float": "a number",
+    "str": "a string",
+    "string": "a string",
+    "list": "an array",
+    "dict": "an object",
+    "model": "an object",
+    "NoneType": "null",
 }
+
+
+def _whole(value: object) -> object:
+    """Some languages have only floats, and write 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def json_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _object_text(value: object) -> str:
+    if not isinstance(value, dict):
+        raise ValueError(f"must be an object, not {KINDS[type(value).__name__]}")
+    return json_text(value)
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Int32 = Annotated[int, Field(ge=-(1 << 31), lt=1 << 31), BeforeValidator(_whole)]
+Int64 = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), BeforeValidator(_whole)]
+# An object as JSON text, and the same for a value that the client may have turned into text itself.
+ObjectText = Annotated[str, BeforeValidator(_object_text)]
+JsonText = Annotated[str, BeforeValidator(json_text)]
+# Without `fail_fast`, a million bad entries would make a million errors.
+Array = Annotated[list[T], Field(fail_fast=True)]
+Objects = Annotated[Array[T], Field(max_length=MAX_OBJECTS)]
+# A list of typed blocks, or a string, which is one block of text.
+Content = Annotated[Objects[T], BeforeValidator(_as_blocks)]
+
+
+def named(*names: str, default: Any = None) -> Any:
+    """A field that has several names. The first that is given counts."""
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+def empty() -> Any:
+    """The default of an array."""
+    return Field(default_factory=list)
 
 
 def invalid(field: str, problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"{field} {problem}", field=field)
 
 
-def typed(value: object, kind: type[T], field: str) -> T:
-    if type(value) is not kind:
-        raise invalid(field, f"must be {_KINDS[kind]}, not {_KINDS[type(value)]}")
-    return value
+def not_supported(field: str, value: str, advice: str = "") -> InvalidRequestError:
+    return invalid(field, f"{value[:40]!r} is not supported" + (f": {advice}" if advice else ""))
 
 
-def integer(value: object, field: str, bits: int = 32) -> int:
-    # Some languages have only floats, and write 16 as 16.0.
-    whole = typed(int(value) if isinstance(value, float) and value.is_integer() else value, int, field)
-    if not -(1 << bits - 1) <= whole < 1 << bits - 1:
-        raise invalid(field, f"does not fit a signed {bits}-bit integer")
-    return whole
+def placed(field: str, items: Sequence[T]) -> Iterator[tuple[str, T]]:
+    """Gives each entry of an array with its place in the body."""
+    return ((f"{field}[{index}]", item) for index, item in enumerate(items))
 
 
-def number(value: object, field: str) -> float:
-    real = float(integer(value, field, 64)) if type(value) is int else typed(value, float, field)
-    if not math.isfinite(real):
-        raise invalid(field, "must be a finite number")
-    return real
+class Model(BaseModel):
+    """A JSON object in a request. Unknown fields are ignored."""
+
+    # A limit on length makes pydantic read each string, and so refuse one that protobuf could not hold.
+    model_config = ConfigDict(
+        strict=True, frozen=True, allow_inf_nan=False, str_max_length=MAX_MESSAGE_BYTES, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {name: value for name, value in values.items() if value is not None}
 
 
-def token_ids(value: object, field: str) -> list[int]:
-    ids = typed(value, list, field)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < 1 << 31:
-        return ids
-    return [integer(item, field) for item in ids]
+class Typed(Model):
+    """An object that is read by the subclass whose `kinds` have its type. The class itself takes all other types."""
+
+    kinds: ClassVar[tuple[str | None, ...]] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_subclass(cls, values: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        for subclass in cls.__subclasses__():
+            if isinstance(values, dict) and values.get("type") in subclass.kinds:
+                return subclass.model_validate(values)
+        return read(values)
 
 
-class Fields:
-    """A JSON object at `path` in the body."""
+class Body(Model):
+    """Some of the fields at the top of a request's body."""
 
-    def __init__(self, values: dict[str, Any], path: str = "") -> None:
-        self._values, self._path = values, path
+    # Matches the fields that take the blame for an error anywhere inside them.
+    blamed_whole: ClassVar[str] = "stop|stop_sequences|logit_bias|prompt|tokens|include"
 
-    def __contains__(self, name: str) -> bool:
-        return self.raw(name) is not None
+    @classmethod
+    def read(cls, values: Json) -> Self:
+        """Raises InvalidRequestError for the first bad field."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            details = error.errors(include_url=False)[0]
+        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:200]}" for step in details["loc"])[1:]
+        blamed = re.match(rf"({cls.blamed_whole})(?!\w)", path)
+        raise InvalidRequestError(f"{path} {_problem(details)}", field=blamed[0] if blamed else path)
 
-    @property
-    def path(self) -> str:
-        return self._path.removesuffix(".")
-
-    def raw(self, name: str) -> Any:
-        return self._values.get(name)
-
-    def first(self, *names: str) -> str:
-        """Which of a parameter's names the client used."""
-        return next((name for name in names if name in self), names[0])
-
-    def get(self, name: str, kind: type[T]) -> T | None:
-        return typed(self.raw(name), kind, self._path + name) if name in self else None
-
-    def require(self, name: str, kind: type[T]) -> T:
-        if name not in self:
-            raise invalid(self._path + name, "is missing")
-        return typed(self.raw(name), kind, self._path + name)
-
-    def flag(self, name: str, default: bool = False) -> bool:
-        return self.require(name, bool) if name in self else default
-
-    def integer(self, name: str, bits: int = 32) -> int | None:
-        return integer(self.raw(name), self._path + name, bits) if name in self else None
-
-    def number(self, name: str) -> float | None:
-        return number(self.raw(name), self._path + name) if name in self else None
-
-    def child(self, name: str) -> "Fields":
-        return Fields(self.get(name, dict) or {}, f"{self._path}{name}.")
-
-    def objects(self, name: str) -> list[dict[str, Any]]:
-        items, field = self.get(name, list) or [], self._path + name
-        if len(items) > MAX_OBJECTS:
-            raise invalid(field, f"has more than {MAX_OBJECTS} entries")
-        return [typed(item, dict, f"{field}[{index}]") for index, item in enumerate(items)]
-
-    def children(self, name: str) -> list["Fields"]:
-        return [Fields(item, f"{self._path}{name}[{index}].") for index, item in enumerate(self.objects(name))]
-
-    def blocks(self, name: str) -> list["Fields"]:
-        """Content: a list of typed blocks, or a string, which is one block of text."""
-        if isinstance(text := self.raw(name), str):
-            return [Fields({"type": "text", "text": text}, f"{self._path}{name}.")]
-        return self.children(name)
-
-    def unsupported(self, name: str, advice: str = "") -> InvalidRequestError:
-        """For a string field that has a value which kvrelay does not know, or cannot honour."""
-        return invalid(
-            self._path + name, f"{self.require(name, str)[:40]!r} is not supported" + f": {advice}" * bool(advice)
-        )
+    @classmethod
+    def names_in(cls, values: Json) -> dict[str, str]:
+        """For each field that has several names, the one that the client used, or else the first."""
+        names = {}
+        for name, field in cls.model_fields.items():
+            if isinstance(field.validation_alias, AliasChoices):
+                choices = list(map(str, field.validation_alias.choices))
+                names[name] = next((choice for choice in choices if values.get(choice) is not None), choices[0])
+        return names
 
 
-def parse(data: bytes) -> Fields:
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_SEPARATORS:
-        raise RequestTooLargeError(f"the body has more than {MAX_SEPARATORS} commas and opening brackets")
-    try:
-        # Windows tools write a byte order mark, and some write UTF-16.
-        values = json.loads(data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"the body is not UTF-8 text: byte {error.start} is not valid") from None
-    except json.JSONDecodeError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except ValueError:
-        raise InvalidRequestError("the body has a number with too many digits") from None
-    except RecursionError:
-        raise InvalidRequestError(f"the body is nested more than {MAX_DEPTH} levels deep") from None
-    if not isinstance(values, dict):
-        raise InvalidRequestError(f"the body must be a JSON object, not {_KINDS[type(values)]}")
-    for name, value in values.items():
-        if isinstance(value, dict | list) and _is_too_deep(value):
-            raise invalid(name[:200], f"is nested more than {MAX_DEPTH} levels deep")
-    return Fields(values)
-
-
-def _is_too_deep(value: object) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if type(node) is dict else node))
-        if not (level := [child for child in children if type(child) is dict or type(child) is list]):
-            return False
-    return True
+def _problem(details: ErrorDetails) -> str:
+    """Words pydantic's finding for someone who wrote JSON, not Python."""
+    match details["type"]:
+        case "missing":
+            return "is missing"
+        case "string_unicode":
+            return "is not UTF-8 text: it has half of a surrogate pair"
+        case "too_long":
+            return f"has more than {details['ctx']['max_length']} entries"
+        case "value_error":
+            return str(details["ctx"]["error"])
+        case kind if wanted := KINDS.get(kind.removesuffix("_type")):
+            return f"must be {wanted}, not {KINDS[type(details['input']).__name__]}"
+    return details["msg"].replace("Input should", "must")

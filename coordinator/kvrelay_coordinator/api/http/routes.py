@@ -13,16 +13,18 @@ from starlette.routing import Route
 
 from kvrelay.errors import ContextLengthError, ModelNotFoundError, UnavailableError
 from kvrelay_common import metrics
-from kvrelay_coordinator.api.http import errors, page
+from kvrelay_coordinator.api.http import errors, page, parameters
 from kvrelay_coordinator.api.http.anthropic import request as messages_request
 from kvrelay_coordinator.api.http.anthropic.answer import MessageAnswer
 from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, Handler, Stream, error_response, json_response
+from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.api.http.llama import tokens
-from kvrelay_coordinator.api.http.openai import models, parameters
+from kvrelay_coordinator.api.http.openai import chat, completion, models
 from kvrelay_coordinator.api.http.openai.answers import Answer
+from kvrelay_coordinator.api.http.openai.shapes import ChatShape, TextShape
+from kvrelay_coordinator.api.http.responses import request as responses_request
 from kvrelay_coordinator.api.http.responses.answer import Refusal, ResponseAnswer
-from kvrelay_coordinator.api.http.responses.request import ResponseRequest
-from kvrelay_coordinator.api.http.shapes import ChatShape, Json, TextShape
+from kvrelay_coordinator.api.http.translation import Translation
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.requests.relay import Generation, Relay
 
@@ -46,11 +48,11 @@ class _Handlers:
         return handle
 
     async def chat(self, exchange: Exchange, record: Record) -> Response | None:
-        call = parameters.chat(await exchange.body())
+        call = chat.call(await exchange.body())
         return await self._generate(exchange, record, call, partial(Answer, call, shape=ChatShape))
 
     async def complete(self, exchange: Exchange, record: Record) -> Response | None:
-        call = parameters.completion(await exchange.body())
+        call = completion.call(await exchange.body())
         return await self._generate(exchange, record, call, partial(Answer, call, shape=TextShape))
 
     async def message(self, exchange: Exchange, record: Record) -> Response | None:
@@ -58,8 +60,8 @@ class _Handlers:
         return await self._generate(exchange, record, call, partial(MessageAnswer, call))
 
     async def respond(self, exchange: Exchange, record: Record) -> Response | None:
-        request = ResponseRequest(await exchange.body())
-        call = request.call()
+        request = responses_request.call(await exchange.body())
+        call = request.call
         try:
             return await self._generate(exchange, record, call, partial(ResponseAnswer, request))
         except ContextLengthError as error:
@@ -81,12 +83,16 @@ class _Handlers:
         return None
 
     async def count_message(self, exchange: Exchange) -> Response:
-        draft = messages_request.draft(await exchange.body())
-        return json_response({"input_tokens": await draft.count_tokens(self._relay)})
+        return json_response({"input_tokens": await self._count(messages_request.translate(await exchange.body()))})
 
     async def count_input(self, exchange: Exchange) -> Response:
-        count = await ResponseRequest(await exchange.body()).draft.count_tokens(self._relay)
+        count = await self._count(responses_request.translate(await exchange.body()))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _count(self, translation: Translation) -> int:
+        request = translation.tokenizing()
+        with parameters.renaming(translation.names):
+            return len((await self._relay.tokenize(request)).tokens)
 
     async def tokenize(self, exchange: Exchange) -> Response:
         return json_response(await tokens.tokenize(self._relay, await exchange.body()))

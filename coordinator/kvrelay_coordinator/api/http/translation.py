@@ -1,81 +1,132 @@
-"""A chat that is being translated from another API, and where in the client's body each of its parts came from."""
+"""A chat that is being translated from one of the APIs, and where in the client's body each of its parts came from."""
 
-from typing import Any, cast
+from dataclasses import dataclass, field
 
-from kvrelay import ChatOptions, _requests
-from kvrelay_coordinator.api.http.fields import Fields, invalid
-from kvrelay_coordinator.api.http.openai import parameters
-from kvrelay_coordinator.api.http.shapes import Json
-from kvrelay_coordinator.requests.relay import Relay
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http.fields import Body, Int32, Json, ObjectText, invalid, named, not_supported
+from kvrelay_coordinator.api.http.parameters import Call, Parameters
+
+# A piece of a message's content: text, or anything else.
+Part = str | pb.ContentPart
+
+_TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
 
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
+class _ChatOptions(Body):
+    """What every API's chats may have, beyond that API's own fields."""
+
+    model: str = ""
+    chat_template_kwargs: ObjectText = ""
+    reasoning_effort: str = ""
+    reasoning_budget: Int32 | None = named(
+        "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
+    )
 
 
-class Draft:
-    def __init__(self, body: Fields) -> None:
-        self._body = body
-        self.messages: list[Json] = []
-        self.tools: list[Json] = []
-        # The SDK's chat options, but for messages and tools.
-        self.options = parameters.template_options(body)
-        # From the names of Relay to those of the client.
-        self.names = {"reasoning_budget": parameters.budget_name(body)}
+@dataclass
+class Turn:
+    """A message that may still grow."""
+
+    role: str
+    parts: list[Part] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[pb.ToolCall] = field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+
+    def add_to(self, chat: pb.Chat) -> None:
+        message = chat.messages.add(role=self.role, tool_calls=self.calls, tool_call_id=self.call_id, name=self.name)
+        message.reasoning_content = "\n\n".join(self.reasoning)
+        if len(texts := [part for part in self.parts if isinstance(part, str)]) == len(self.parts):
+            message.content = "\n".join(texts)
+        else:
+            message.parts.extend(pb.ContentPart(text=part) if isinstance(part, str) else part for part in self.parts)
+
+
+class Translation:
+    """Collects a conversation's turns and tools. An `origin` is the place in the client's body that they came from."""
+
+    def __init__(self, values: Json) -> None:
+        self._values, options = values, _ChatOptions.read(values)
+        self._model = options.model
+        self.turns: list[Turn] = []
+        self._tools: list[pb.Tool] = []
         self._tool_places: dict[str, int] = {}
-        self._built_in: Fields | None = None
+        self._built_in: tuple[str, str] | None = None
+        # The chat without its messages and tools.
+        self.options = pb.Chat(
+            tool_choice=pb.TOOL_CHOICE_AUTO,
+            template_kwargs_json=options.chat_template_kwargs,
+            reasoning_effort=options.reasoning_effort,
+            reasoning_budget=options.reasoning_budget,
+        )
+        # From the relay's names for fields to the client's.
+        self.names = _ChatOptions.names_in(values)
 
-    def set(self, option: str, value: object, field: str) -> None:
+    def set(self, option: str, value: object, origin: str) -> None:
+        """Sets a field of the chat, unless the value is None."""
         if value is not None:
-            self.options[option], self.names[option] = value, field
+            setattr(self.options, option, value)
+            self.names[option] = origin
 
-    def say(self, origin: str, role: str, parts: list[Json], **more: str) -> Json:
-        self.names[f"messages[{len(self.messages)}]"] = origin
-        self.messages.append({"role": role, "content": parts, **more})
-        return self.messages[-1]
+    def choose_tools(self, mode: str | None) -> None:
+        if mode is not None and mode not in _TOOL_CHOICES:
+            raise invalid("tool_choice", f"must be one of {', '.join(_TOOL_CHOICES)}, or name a function")
+        self.options.tool_choice = _TOOL_CHOICES[mode or "auto"]
 
-    def reply(self, origin: str) -> Json:
-        """The assistant's current message, which these APIs send as several blocks or items."""
-        if self.messages and self.messages[-1]["role"] == "assistant":
-            return self.messages[-1]
-        return self.say(origin, "assistant", [])
+    def require_tool(self, name: str) -> None:
+        if not name:
+            raise invalid("tool_choice", "names no function")
+        self.options.tool_choice, self.options.tool_name = pb.TOOL_CHOICE_REQUIRED, name
+
+    def say(self, origin: str, turn: Turn) -> Turn:
+        self.names[f"messages[{len(self.turns)}]"] = origin
+        self.turns.append(turn)
+        return turn
+
+    def reply(self, origin: str) -> Turn:
+        """The assistant's current turn, which Messages and Responses send as several blocks or items."""
+        if self.turns and self.turns[-1].role == "assistant":
+            return self.turns[-1]
+        return self.say(origin, Turn("assistant"))
 
     def reason(self, origin: str, text: str) -> None:
         if text:
-            reply = self.reply(origin)
-            reply["reasoning_content"] = "\n\n".join(filter(None, (reply.get("reasoning_content"), text)))
+            self.reply(origin).reasoning.append(text)
 
-    def call_tool(self, origin: str, call_id: str, name: str, arguments: str | Json) -> None:
-        calls = self.reply(origin).setdefault("tool_calls", [])
-        field = f"messages[{len(self.messages) - 1}].tool_calls[{len(calls)}]"
-        self.names |= dict.fromkeys((f"{field}.name", f"{field}.arguments"), origin)
-        calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+    def call_tool(self, origin: str, call_id: str, name: str, arguments: str) -> None:
+        calls = self.reply(origin).calls
+        ours = f"messages[{len(self.turns) - 1}].tool_calls[{len(calls)}]"
+        self.names |= dict.fromkeys((f"{ours}.name", f"{ours}.arguments"), origin)
+        calls.append(pb.ToolCall(id=call_id, name=name, arguments=arguments))
 
-    def offer(self, origin: str, name: str, description: str | None, schema: Json | None, *, replaces: bool) -> None:
-        """A tool that is defined along the conversation `replaces` an earlier one of its name."""
-        index = self._tool_places[name] = self._tool_places.get(name, len(self.tools)) if replaces else len(self.tools)
+    def offer(self, origin: str, tool: pb.Tool, *, replaces: bool = False) -> None:
+        """Adds a tool. One that is defined along the conversation `replaces` an earlier one of its name."""
+        end = len(self._tools)
+        index = self._tool_places[tool.name] = self._tool_places.get(tool.name, end) if replaces else end
         self.names[f"tools[{index}]"] = origin
-        self.tools[index : index + 1] = [{"name": name, "description": description, "parameters": schema}]
+        self._tools[index : index + 1] = [tool]
 
-    def leave_out(self, tool: Fields) -> None:
-        """A tool that is built into another company's models or servers. Agents list one whether it is there or not."""
-        self._built_in = tool
+    def leave_out(self, origin: str, kind: str) -> None:
+        """Skips a tool that is built into another company's servers. Agents list one whether it is there or not."""
+        self._built_in = (f"{origin}.type", kind)
 
-    def _chat(self) -> dict[str, Any]:
-        if self._built_in and not self.tools:
+    def _prompt(self) -> pb.Prompt:
+        if self._built_in and not self._tools:
             # The request is about that tool, and the model would only pretend to use it.
-            raise self._built_in.unsupported("type", "kvrelay has no built-in tools")
-        if not self.messages:
+            raise not_supported(*self._built_in, "kvrelay has no built-in tools")
+        if not self.turns:
             raise invalid(self.names.get("messages", "messages"), "is empty")
-        return {**self.options, "messages": self.messages, "tools": self.tools}
+        prompt = pb.Prompt(chat=self.options)
+        prompt.chat.tools.extend(self._tools)
+        for turn in self.turns:
+            turn.add_to(prompt.chat)
+        return prompt
 
-    def call(self, schema: Json | None, schema_field: str) -> parameters.Call:
-        names = self.names | {"json_schema": schema_field}
-        call = parameters.call(self._body, None, self._chat() | {"json_schema": schema}, names)
-        call.request.progress = False
-        return call
+    def call(self, parameters: type[Parameters]) -> Call:
+        """The request to answer the chat, with the rest of the body read as `parameters`."""
+        return parameters.call(self._values, [self._prompt()], self.names)
 
-    async def count_tokens(self, relay: Relay) -> int:
-        chat, model = cast(ChatOptions, self._chat()), self._body.get("model", str)
-        with parameters.renaming(self.names):
-            return len((await relay.tokenize(_requests.tokenize(None, model, True, True, chat))).tokens)
+    def tokenizing(self) -> pb.TokenizeRequest:
+        """The request for the chat's tokens."""
+        return pb.TokenizeRequest(model=self._model, prompt=self._prompt())

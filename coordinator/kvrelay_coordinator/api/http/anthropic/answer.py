@@ -7,11 +7,12 @@ from collections.abc import AsyncGenerator, Iterator
 import xxhash
 
 from kvrelay.errors import KvrelayError
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import errors
 from kvrelay_coordinator.api.http.blocks import Block, Blocks
 from kvrelay_coordinator.api.http.exchange import named_event
-from kvrelay_coordinator.api.http.openai.parameters import Call
-from kvrelay_coordinator.api.http.shapes import Json
+from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.parameters import Call
 from kvrelay_coordinator.requests.relay import Generation
 
 # For each kind of block: the type of its deltas, and their field.
@@ -23,6 +24,8 @@ _DELTAS = {
 
 
 class MessageAnswer:
+    """The answer to one request: `whole` is its body, and `events` its stream."""
+
     def __init__(self, call: Call, generation: Generation) -> None:
         self._call, self._started, self._blocks = call, generation.started, Blocks(generation)
 
@@ -73,13 +76,13 @@ class MessageAnswer:
         }
 
     def _ending(self) -> Json:
-        choice, request = self._blocks.choice, self._call.request
-        if choice.finish_reason == "tool_calls":
+        last, request = self._blocks.last, self._call.request
+        if last.finish_reason == pb.FINISH_REASON_TOOL_CALLS:
             reason = "tool_use"
-        elif choice.stop_sequence:
-            return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_sequence}
-        elif choice.finish_reason == "length":
-            reason = "max_tokens" if len(choice.tokens) == request.max_tokens else "model_context_window_exceeded"
+        elif last.stop_sequence:
+            return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_sequence}
+        elif last.finish_reason == pb.FINISH_REASON_LENGTH:
+            reason = "max_tokens" if self._blocks.n_tokens == request.max_tokens else "model_context_window_exceeded"
         else:
             reason = "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}
@@ -92,8 +95,8 @@ class MessageAnswer:
             "input_tokens": blocks.prompt_tokens - cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
-            "output_tokens": len(blocks.choice.tokens),
-            "output_tokens_details": {"thinking_tokens": blocks.choice.reasoning_tokens},
+            "output_tokens": blocks.n_tokens,
+            "output_tokens_details": {"thinking_tokens": blocks.reasoning_tokens},
         }
 
 
@@ -110,12 +113,12 @@ def _content(block: Block) -> Json:
 
 
 def _signature(block: Block) -> str:
-    """Nothing checks it, but clients drop a thinking block that has none."""
+    """A hash of the text. Nothing checks it, but clients drop a thinking block that has none."""
     return xxhash.xxh3_128_hexdigest(block.text.encode()) if block.text else ""
 
 
 def _input(arguments: str) -> object:
-    """Empty for a call that is not complete."""
+    """A call's arguments as an object, which is empty if the call is not complete."""
     try:
         return json.loads(arguments, parse_float=lambda text: float(text) if math.isfinite(float(text)) else text)
     except (ValueError, RecursionError):

@@ -1,37 +1,56 @@
 """/tokenize and /detokenize. One body has the fields of both llama-server and vLLM, in each direction."""
 
-from typing import Any
+from pydantic import AliasChoices, Field
 
-from kvrelay import _requests
-from kvrelay_coordinator.api.http.fields import Fields, token_ids
-from kvrelay_coordinator.api.http.openai import models, parameters
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http.fields import Array, Body, Int32, Json, named
+from kvrelay_coordinator.api.http.openai import chat, models
+from kvrelay_coordinator.api.http.parameters import renaming
 from kvrelay_coordinator.requests.relay import Relay
 
 
-async def tokenize(relay: Relay, body: Fields) -> dict[str, Any]:
-    name, model = body.first("content", "prompt", "messages"), body.get("model", str)
-    text, options = (None, parameters.chat_options(body)) if name == "messages" else (body.require(name, str), None)
+class _Text(Body):
+    prompt: str = Field(validation_alias=AliasChoices("content", "prompt"))
+
+
+class _Tokenize(Body):
+    model: str = ""
+    add_special: bool | None = named("add_special", "add_special_tokens")
+    parse_special: bool = True
+    with_pieces: bool = False
+    return_token_strs: bool = False
+
+
+class _Detokenize(Body):
+    model: str = ""
+    tokens: Array[Int32]
+
+
+async def tokenize(relay: Relay, values: Json) -> Json:
+    body, names = _Tokenize.read(values), _Text.names_in(values)
+    if values.get(names["prompt"]) is None and values.get("messages") is not None:
+        request, names = chat.translate(values).tokenizing(), {"prompt": "messages"}
+    else:
+        request = pb.TokenizeRequest(model=body.model, prompt=pb.Prompt(text=_Text.read(values).prompt))
     # llama-server, which says "content", adds no BOS unless asked. vLLM, which says "prompt", does.
-    add_special = body.flag(body.first("add_special", "add_special_tokens"), default=name == "prompt")
-    with_pieces, with_strings = body.flag("with_pieces"), body.flag("return_token_strs")
-    with parameters.renaming({"prompt": name}):
-        request = _requests.tokenize(text, model, add_special, body.flag("parse_special", True), options or {})
+    request.add_special = names["prompt"] == "prompt" if body.add_special is None else body.add_special
+    request.parse_special = body.parse_special
+    with renaming(names):
         ids = list((await relay.tokenize(request)).tokens)
-    result: dict[str, Any] = {"tokens": ids, "count": len(ids)}
-    if served := models.find(relay.models(), model or ""):
+    result: Json = {"tokens": ids, "count": len(ids)}
+    if served := models.find(relay.models(), body.model):
         result["max_model_len"] = served.context_tokens
-    if with_pieces or with_strings:
-        pieces = (await relay.detokenize(_requests.detokenize(ids, model))).pieces
-        if with_pieces:
+    if body.with_pieces or body.return_token_strs:
+        pieces = (await relay.detokenize(pb.DetokenizeRequest(model=body.model, tokens=ids))).pieces
+        if body.with_pieces:
             result["tokens"] = [{"id": id_, "piece": _text_or_bytes(p)} for id_, p in zip(ids, pieces, strict=True)]
-        if with_strings:
+        if body.return_token_strs:
             result["token_strs"] = [piece.decode(errors="backslashreplace") for piece in pieces]
     return result
 
 
-async def detokenize(relay: Relay, body: Fields) -> dict[str, Any]:
-    request = _requests.detokenize(token_ids(body.require("tokens", list), "tokens"), body.get("model", str))
-    text = (await relay.detokenize(request)).text
+async def detokenize(relay: Relay, values: Json) -> Json:
+    text = (await relay.detokenize(pb.DetokenizeRequest(**dict(_Detokenize.read(values))))).text
     return {"content": text, "prompt": text}
 
 

@@ -1,31 +1,34 @@
 """Writes a generation as one body or as a stream of chunks, with its usage and its traces."""
 
-import dataclasses
 import time
 from collections.abc import AsyncGenerator
 
-from kvrelay import _responses
 from kvrelay.errors import KvrelayError
-from kvrelay.types import Choice, Delta, Trace
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.api.http import errors
+from kvrelay_coordinator.api.http import errors, traces
 from kvrelay_coordinator.api.http.exchange import event
-from kvrelay_coordinator.api.http.fields import invalid
-from kvrelay_coordinator.api.http.openai.parameters import Call
-from kvrelay_coordinator.api.http.shapes import Json, Shape
+from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.joining import join
+from kvrelay_coordinator.api.http.openai.shapes import Shape
+from kvrelay_coordinator.api.http.parameters import Call
 from kvrelay_coordinator.core.lifecycle.validation import choices_per_prompt
 from kvrelay_coordinator.requests.relay import Generation
 
-# An answer that is not streamed waits in memory, and is then encoded in one go on the event loop.
-MAX_UNSTREAMED_LOGPROBS = 1 << 18
+_FINISH_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 class Answer:
+    """The answer to a chat or a text completion: `whole` is its body, and `events` its stream."""
+
     def __init__(self, call: Call, generation: Generation, shape: type[Shape]) -> None:
         self._call, self._generation, self._shape = call, generation, shape
         self._n = choices_per_prompt(call.request)
         self._shapes = [shape() for _ in range(len(call.request.prompts) * self._n)]
-        self._traces: dict[int, Trace] = {}
+        self._traces: dict[int, pb.Trace] = {}
         self._n_tokens = self._reasoning_tokens = 0
         self._started_s = time.monotonic()
         self._head: Json = {
@@ -38,14 +41,10 @@ class Answer:
             self._head["usage"] = None
 
     async def whole(self) -> Json:
-        choices, n_logprobs = [Choice(index) for index in range(len(self._shapes))], 0
-        async for response in self._generation:
-            delta = self._take(response.delta)
-            choices[delta.choice].add(delta)
-            n_logprobs += sum(1 + len(entry.top) for entry in delta.logprobs)
-            if n_logprobs > MAX_UNSTREAMED_LOGPROBS:
-                raise invalid("logprobs", f"gives over {MAX_UNSTREAMED_LOGPROBS} values: stream, or ask for fewer")
-        parts = [self._choice(choice.index, self._shapes[choice.index].whole(choice), choice) for choice in choices]
+        choices = await join(self._generation, len(self._shapes))
+        for choice in choices:
+            self._count(choice)
+        parts = [self._choice(self._shapes[choice.choice].whole(choice), choice) for choice in choices]
         return {**self._head, "choices": parts, "usage": self._usage(), "kvrelay": self._trace()}
 
     async def events(self) -> AsyncGenerator[str, None]:
@@ -66,7 +65,7 @@ class Answer:
         return event(errors.body(error))
 
     def _openings(self) -> str:
-        """In order, because OpenAI's SDK numbers the choices as it first meets them."""
+        """The first chunk of every choice. They go in order, because OpenAI's SDK numbers choices as it meets them."""
         if (opening := self._shape.opening) is None:
             return ""
         return "".join(event(self._notice(index, opening)) for index in range(len(self._shapes)))
@@ -84,25 +83,24 @@ class Answer:
         return self._notice(progress.choice, self._shape.nothing) | {"prompt_progress": report}
 
     def _chunk(self, response: pb.GenerateResponse) -> Json | None:
-        delta = self._take(response.delta)
+        self._count(delta := response.delta)
         if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
             return None
-        chunk = {**self._head, "choices": [self._choice(delta.choice, self._shapes[delta.choice].part(delta), delta)]}
+        chunk = {**self._head, "choices": [self._choice(self._shapes[delta.choice].part(delta), delta)]}
         if len(self._traces) == len(self._shapes) and not self._call.include_usage:
             chunk["kvrelay"] = self._trace()
         return chunk
 
-    def _take(self, message: pb.Delta) -> Delta:
-        delta = _responses.delta(message)
+    def _count(self, delta: pb.Delta) -> None:
         self._n_tokens += len(delta.tokens)
         self._reasoning_tokens += delta.reasoning_tokens
-        if delta.trace:
+        if delta.finish_reason:
             self._traces[delta.choice] = delta.trace
-        return delta
 
-    def _choice(self, index: int, content: Json, source: Choice | Delta) -> Json:
-        logprobs = self._shapes[index].logprobs(source.logprobs) if source.logprobs else None
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": source.finish_reason}
+    def _choice(self, content: Json, delta: pb.Delta) -> Json:
+        logprobs = self._shapes[delta.choice].logprobs(delta.logprobs) if delta.logprobs else None
+        reason = _FINISH_REASONS.get(delta.finish_reason)
+        return {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
         lengths, n = self._generation.started.prompt_tokens, self._n
@@ -117,5 +115,4 @@ class Answer:
         }
 
     def _trace(self) -> Json:
-        traces = [dataclasses.asdict(self._traces[index]) for index in range(len(self._shapes))]
-        return traces[0] | {"seed": self._generation.started.seed} | ({"choices": traces} if len(traces) > 1 else {})
+        return traces.describe(self._generation.started, [trace for _, trace in sorted(self._traces.items())])

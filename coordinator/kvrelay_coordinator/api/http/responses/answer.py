@@ -1,34 +1,20 @@
 """Writes a generation as a response of OpenAI's Responses API, whole or as its events."""
 
 import itertools
-import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
 
 from kvrelay.errors import KvrelayError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.api.http import errors
+from kvrelay_coordinator.api.http import custom_tools, errors
 from kvrelay_coordinator.api.http.blocks import Block, Blocks
-from kvrelay_coordinator.api.http.exchange import encode, named_event
-from kvrelay_coordinator.api.http.fields import invalid
-from kvrelay_coordinator.api.http.responses.request import CUSTOM_PARAMETER, ResponseRequest, sealed
-from kvrelay_coordinator.api.http.shapes import Json
+from kvrelay_coordinator.api.http.exchange import named_event
+from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.responses.items import sealed
+from kvrelay_coordinator.api.http.responses.request import ResponseCall
 from kvrelay_coordinator.requests.relay import Generation
 
-# What a response repeats of its request, with the value for what that left out.
-_ECHOED: Json = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-}
 # For each form that a block takes: the name in its events, and the field that holds its whole text.
 _EVENTS = {
     "output_text": ("output_text", "text"),
@@ -43,14 +29,8 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 class Envelope:
     """A response without its output, and the numbering of its events."""
 
-    def __init__(self, request: ResponseRequest) -> None:
-        body, self._numbers = request.body, itertools.count()
-        self._echo = {name: body.raw(name) if name in body else usual for name, usual in _ECHOED.items()}
-        for name, value in self._echo.items():
-            try:
-                encode(value)
-            except ValueError:
-                raise invalid(name, "has a number that is not finite") from None
+    def __init__(self, request: ResponseCall) -> None:
+        self._echo, self._numbers = request.echoed, itertools.count()
         self.started = pb.Started(request_id=secrets.token_hex(12))
         self._created = int(time.time())
 
@@ -76,11 +56,11 @@ class Envelope:
         return self.spell({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
 
     def ping(self) -> str:
-        """An event, because Codex does not count a comment as a sign of life."""
+        """A sign of life. It is an event, because Codex does not count a comment as one."""
         return self.spell([{"type": "keepalive"}])
 
     def failure(self, error: KvrelayError) -> str:
-        """OpenAI's SDKs raise at the first event, and Codex reads the second."""
+        """Ends the stream with two events: OpenAI's SDKs raise at the first, and Codex reads the second."""
         detail = errors.body(error)["error"]
         failed = self.response("failed") | {"error": {"code": error.code, "message": error.message}}
         return self.spell(
@@ -91,7 +71,7 @@ class Envelope:
 class Refusal(Envelope):
     """A stream that fails at once."""
 
-    def __init__(self, request: ResponseRequest, error: KvrelayError) -> None:
+    def __init__(self, request: ResponseCall, error: KvrelayError) -> None:
         super().__init__(request)
         self._error = error
 
@@ -100,7 +80,9 @@ class Refusal(Envelope):
 
 
 class ResponseAnswer(Envelope):
-    def __init__(self, request: ResponseRequest, generation: Generation) -> None:
+    """The answer to one request: `whole` is its body, and `events` its stream."""
+
+    def __init__(self, request: ResponseCall, generation: Generation) -> None:
         super().__init__(request)
         self._request, self.started, self._blocks = request, generation.started, Blocks(generation)
 
@@ -136,13 +118,13 @@ class ResponseAnswer(Envelope):
 
     def _form(self, block: Block) -> str:
         if block.kind == "call":
-            return "custom_tool_call" if self._request.tools[block.name].is_custom else "function_call"
+            return "custom_tool_call" if block.name in self._request.custom_tools else "function_call"
         if block.kind == "reasoning":
             return "summary_text" if self._request.summarizes else "reasoning_text"
         return "output_text"
 
     def _text(self, block: Block) -> str:
-        return _custom_input(block.text) if self._form(block) == "custom_tool_call" else block.text
+        return custom_tools.input_of(block.text) if self._form(block) == "custom_tool_call" else block.text
 
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.started.request_id}{block.index}"
@@ -180,25 +162,17 @@ class ResponseAnswer(Envelope):
         return item | {"namespace": tool.namespace} if tool.namespace else item
 
     def _finished(self) -> Json:
-        blocks, choice = self._blocks, self._blocks.choice
-        is_cut = choice.finish_reason == "length"
+        blocks = self._blocks
+        is_cut = blocks.last.finish_reason == pb.FINISH_REASON_LENGTH
         return self.response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": list(map(self._item, blocks.blocks)),
             "usage": {
                 "input_tokens": blocks.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": blocks.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": len(choice.tokens),
-                "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-                "total_tokens": blocks.prompt_tokens + len(choice.tokens),
+                "output_tokens": blocks.n_tokens,
+                "output_tokens_details": {"reasoning_tokens": blocks.reasoning_tokens},
+                "total_tokens": blocks.prompt_tokens + blocks.n_tokens,
             },
             "kvrelay": blocks.trace(),
         }
-
-
-def _custom_input(arguments: str) -> str:
-    """Empty for a call that is not complete."""
-    try:
-        return str(json.loads(arguments)[CUSTOM_PARAMETER])
-    except (ValueError, KeyError):
-        return ""

@@ -1,16 +1,30 @@
 """Reads a request of OpenAI's Responses API. Nothing is stored, so each request brings its whole conversation."""
 
-import base64
 from dataclasses import dataclass
+from typing import Annotated
 
-from kvrelay_coordinator.api.http.fields import Fields, invalid, typed
-from kvrelay_coordinator.api.http.openai import parameters, unsupported
-from kvrelay_coordinator.api.http.shapes import Json
-from kvrelay_coordinator.api.http.translation import Draft, text_part
+from pydantic import BeforeValidator
 
-# A custom tool takes free text. To the model it is a function with this one parameter.
-CUSTOM_PARAMETER = "input"
-_SEAL = "kvrelay:"
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http import custom_tools, unsupported
+from kvrelay_coordinator.api.http.fields import (
+    Array,
+    Body,
+    Int32,
+    Json,
+    Model,
+    Objects,
+    empty,
+    invalid,
+    json_text,
+    named,
+    not_supported,
+    placed,
+)
+from kvrelay_coordinator.api.http.parameters import AnswerFormat, Call, Constraints, Parameters
+from kvrelay_coordinator.api.http.responses import items
+from kvrelay_coordinator.api.http.translation import Translation, Turn
+
 # What OpenAI's own tools did, in a conversation that began there.
 _HOSTED = (
     "code_interpreter_call",
@@ -21,164 +35,170 @@ _HOSTED = (
     "tool_search_call",
     "web_search_call",
 )
+# What a response repeats of its request, with the value for what that left out.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+
+
+class _MaybeNamed(items.ToolName):
+    name: str = ""
+
+
+class _ToolChoice(_MaybeNamed):
+    type: str
+    mode: str | None = None
+    tools: Objects[_MaybeNamed] = empty()
+
+
+class _Reasoning(Model):
+    effort: str | None = None
+    summary: str = "none"
+
+
+class _Conversation(Body):
+    instructions: str = ""
+    input: Annotated[
+        Objects[items.Item],
+        BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given),
+    ] = empty()
+    tools: Objects[items.Tool] = empty()
+    tool_choice: Annotated[
+        _ToolChoice, BeforeValidator(lambda given: {"type": "mode", "mode": given} if isinstance(given, str) else given)
+    ] = _ToolChoice.model_construct(type="mode")
+    parallel_tool_calls: bool | None = None
+    reasoning: _Reasoning = _Reasoning.model_construct()
+    include: Array[str] = empty()
+
+
+class _Text(Model):
+    format: AnswerFormat | None = None
+
+
+class _Parameters(Parameters):
+    max_tokens: Int32 | None = named("max_output_tokens", "max_tokens")
+    text: _Text = _Text.model_construct()
+
+    def constraints(self) -> Constraints:
+        return (self.text.format.constraints("text.format") if self.text.format else {}) | super().constraints()
 
 
 @dataclass(frozen=True)
-class ToolName:
-    """A tool as its client knows it."""
+class ResponseCall:
+    """A call, and what else of its request the response depends on."""
 
-    name: str
-    namespace: str | None
-    is_custom: bool
-
-    @property
-    def for_model(self) -> str:
-        return f"{self.namespace}.{self.name}" if self.namespace else self.name
-
-
-def sealed(reasoning: str) -> str:
-    """For `encrypted_content`, which is all that some clients send back. It is no secret: they got the text too."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    call: Call
+    echoed: Json
+    # By the name that the model uses.
+    tools: dict[str, items.ToolName]
+    custom_tools: set[str]
+    summarizes: bool
+    seals: bool
 
 
-class ResponseRequest:
-    def __init__(self, body: Fields) -> None:
-        unsupported.refuse(body, unsupported.IN_RESPONSES)
-        self.body, self.draft = body, Draft(body)
-        # By the name that the model uses.
-        self.tools: dict[str, ToolName] = {}
-        chat, reasoning = self.draft, body.child("reasoning")
-        chat.names |= {"messages": "input", "max_tokens": body.first("max_output_tokens", "max_tokens")}
-        chat.set("reasoning_effort", reasoning.get("effort", str), "reasoning.effort")
-        chat.options["parallel_tool_calls"] = body.get("parallel_tool_calls", bool)
-        self.summarizes = reasoning.get("summary", str) not in (None, "none")
-        include = [typed(name, str, "include") for name in body.get("include", list) or []]
-        if "message.output_text.logprobs" in include:
+class _Reader:
+    """Translates a conversation, and notes what the client calls each tool."""
+
+    def __init__(self, values: Json) -> None:
+        unsupported.refuse(values, unsupported.IN_RESPONSES)
+        self.body, self.chat = body, chat = _Conversation.read(values), Translation(values)
+        self.tools: dict[str, items.ToolName] = {}
+        self.custom_tools: set[str] = set()
+        if "message.output_text.logprobs" in body.include:
             raise invalid("include", "cannot have logprobs: use /v1/chat/completions")
-        self.seals = "reasoning.encrypted_content" in include
-        self._allowed = self._read_tool_choice()
-        self._read_tools(body)
-        self._read_input()
+        if values.get("input") is None and not body.instructions:
+            raise invalid(
+                "input", "is missing" + (": messages go to /v1/chat/completions" if "messages" in values else "")
+            )
+        chat.names["messages"] = "input"
+        chat.set("reasoning_effort", body.reasoning.effort, "reasoning.effort")
+        chat.set("parallel_tool_calls", body.parallel_tool_calls, "parallel_tool_calls")
+        self._allowed = self._read_tool_choice(body.tool_choice)
+        self._read_tools("tools", body.tools)
+        if body.instructions:
+            chat.say("instructions", Turn("system", [body.instructions]))
+        for origin, item in placed("input", body.input):
+            self._read_item("input" if isinstance(values["input"], str) else origin, item)
 
-    def call(self) -> parameters.Call:
-        return self.draft.call(parameters.answer_schema(self.body.child("text"), "format"), "text.format")
+    def _read_tool_choice(self, choice: _ToolChoice) -> set[str] | None:
+        """Returns the tools that it allows, if not all."""
+        if choice.type in ("function", "custom"):
+            self.chat.require_tool(choice.name and choice.for_model)
+        elif choice.type in ("mode", "allowed_tools"):
+            self.chat.choose_tools(choice.mode)
+        else:
+            raise not_supported("tool_choice.type", choice.type, "kvrelay has no built-in tools")
+        return {tool.for_model for tool in choice.tools} if choice.type == "allowed_tools" else None
 
-    def _read_tool_choice(self) -> set[str] | None:
-        """The tools that it allows, if not all."""
-        options = self.draft.options
-        if not isinstance(self.body.raw("tool_choice"), dict):
-            options["tool_choice"] = self.body.get("tool_choice", str)
-            return None
-        choice = self.body.child("tool_choice")
-        match choice.require("type", str):
-            case "function" | "custom":
-                options["tool_choice"] = {"function": {"name": _named(choice).for_model}}
-                return None
-            case "allowed_tools":
-                options["tool_choice"] = choice.get("mode", str)
-                return {_named(tool).for_model for tool in choice.children("tools") if "name" in tool}
-        raise choice.unsupported("type", "kvrelay has no built-in tools")
-
-    def _read_tools(self, owner: Fields, namespace: str | None = None) -> None:
-        for tool in owner.children("tools"):
-            kind = tool.require("type", str)
-            if kind == "namespace" and namespace is None:
-                self._read_tools(tool, tool.require("name", str))
-            elif kind in ("function", "custom"):
-                self._offer(tool, ToolName(tool.require("name", str), namespace, kind == "custom"))
+    def _read_tools(self, field: str, tools: list[items.Tool], namespace: str | None = None) -> None:
+        for origin, tool in placed(field, tools):
+            if isinstance(tool, items.Namespace) and namespace is None:
+                self._read_tools(f"{origin}.tools", tool.tools, tool.name)
+            elif isinstance(tool, items.FunctionTool | items.CustomTool):
+                self._offer(origin, tool, items.ToolName(name=tool.name, namespace=namespace))
             else:
-                self.draft.leave_out(tool)
+                self.chat.leave_out(origin, tool.type)
 
-    def _offer(self, tool: Fields, name: ToolName) -> None:
-        if self._allowed is None or not self._allowed.isdisjoint((name.for_model, name.namespace)):
-            schema = _custom_schema(tool.child("format")) if name.is_custom else tool.get("parameters", dict)
-            is_late = tool.path.startswith("input")
-            self.draft.offer(tool.path, name.for_model, tool.get("description", str), schema, replaces=is_late)
-            self.tools[name.for_model] = name
-
-    def _read_input(self) -> None:
-        body, chat = self.body, self.draft
-        if instructions := body.get("instructions", str):
-            chat.say("instructions", "system", [text_part(instructions)])
-        if isinstance(text := body.raw("input"), str):
-            chat.say("input", "user", [text_part(text)])
-        elif "input" not in body and not instructions:
-            raise invalid("input", "is missing" + ": messages go to /v1/chat/completions" * ("messages" in body))
+    def _offer(self, origin: str, tool: items.FunctionTool | items.CustomTool, name: items.ToolName) -> None:
+        if self._allowed is not None and self._allowed.isdisjoint((name.for_model, name.namespace)):
+            return
+        self.tools[name.for_model] = name
+        if isinstance(tool, items.CustomTool):
+            self.custom_tools.add(name.for_model)
+            offered = custom_tools.as_function(name.for_model, tool.description, tool.format)
         else:
-            for item in body.children("input"):
-                self._read_item(item)
+            self.custom_tools.discard(name.for_model)
+            offered = pb.Tool(name=name.for_model, description=tool.description, parameters_json=tool.parameters)
+        self.chat.offer(origin, offered, replaces=origin.startswith("input"))
 
-    def _read_item(self, item: Fields) -> None:
-        chat = self.draft
-        match item.get("type", str) or "message":
-            case "message":
-                self._read_message(item)
-            case "reasoning":
-                chat.reason(item.path, _reasoning(item))
-            case "function_call":
-                chat.call_tool(
-                    item.path, item.require("call_id", str), _named(item).for_model, item.require("arguments", str)
-                )
-            case "custom_tool_call":
-                arguments = {CUSTOM_PARAMETER: item.require("input", str)}
-                chat.call_tool(item.path, item.require("call_id", str), _named(item).for_model, arguments)
-            case "function_call_output" | "custom_tool_call_output":
-                chat.say(item.path, "tool", _parts(item, "output"), tool_call_id=item.require("call_id", str))
-            case "additional_tools" | "tool_search_output":
-                self._read_tools(item)
-            case "item_reference":
-                raise item.unsupported("type", "nothing is stored, so send the item itself, and set store to false")
-            case kind if kind not in _HOSTED:
-                raise item.unsupported("type")
-
-    def _read_message(self, item: Fields) -> None:
-        role, parts = item.require("role", str), _parts(item, "content")
-        if role == "assistant":
-            self.draft.reply(item.path)["content"] += parts
-        elif role in ("user", "system", "developer"):
-            self.draft.say(item.path, role, parts)
-        else:
-            raise item.unsupported("role")
+    def _read_item(self, origin: str, item: items.Item) -> None:
+        chat = self.chat
+        match item:
+            case items.Message():
+                parts = [block.part(place) for place, block in placed(f"{origin}.content", item.content)]
+                turn = chat.reply(origin) if item.role == "assistant" else chat.say(origin, Turn(item.role))
+                turn.parts += parts
+            case items.Reasoning():
+                chat.reason(origin, item.text(origin))
+            case items.FunctionCall():
+                chat.call_tool(origin, item.call_id, item.for_model, item.arguments)
+            case items.CustomCall():
+                chat.call_tool(origin, item.call_id, item.for_model, custom_tools.as_arguments(item.input))
+            case items.Output():
+                parts = [block.part(place) for place, block in placed(f"{origin}.output", item.output)]
+                chat.say(origin, Turn("tool", parts, call_id=item.call_id))
+            case items.MoreTools():
+                self._read_tools(f"{origin}.tools", item.tools)
+            case _ if item.type == "item_reference":
+                advice = "nothing is stored, so send the item itself, and set store to false"
+                raise not_supported(f"{origin}.type", item.type, advice)
+            case _ if item.type not in _HOSTED:
+                raise not_supported(f"{origin}.type", item.type)
 
 
-def _named(owner: Fields) -> ToolName:
-    return ToolName(owner.require("name", str), owner.get("namespace", str), is_custom=False)
+def translate(values: Json) -> Translation:
+    """Reads the conversation and its tools."""
+    return _Reader(values).chat
 
 
-def _custom_schema(form: Fields) -> Json:
-    value = {"type": "string", "description": "The tool's whole input, as raw text."}
-    if form.get("type", str) == "grammar":
-        syntax, definition = form.require("syntax", str), form.require("definition", str)
-        value["description"] += f" It must match this {syntax} grammar:\n{definition}"
-        # A Lark grammar cannot be enforced inside the string of a call, whose escapes depend on the model.
-        if syntax == "regex":
-            value["pattern"] = f"^(?:{definition.removeprefix('^')})$"
-    return {"type": "object", "properties": {CUSTOM_PARAMETER: value}, "required": [CUSTOM_PARAMETER]}
-
-
-def _parts(item: Fields, name: str) -> list[Json]:
-    if name not in item:
-        raise invalid(f"{item.path}.{name}", "is missing")
-    return list(map(_part, item.blocks(name)))
-
-
-def _part(block: Fields) -> Json:
-    match block.require("type", str):
-        case "input_text" | "output_text" | "text":
-            return text_part(block.require("text", str))
-        case "refusal":
-            return text_part(block.require("refusal", str))
-        case "input_image":
-            return {"type": "image_url", "image_url": block.require("image_url", str)}
-    raise block.unsupported("type")
-
-
-def _reasoning(item: Fields) -> str:
-    if content := item.children("content"):
-        return "".join(part.require("text", str) for part in content)
-    if (seal := item.get("encrypted_content", str) or "").startswith(_SEAL):
+def call(values: Json) -> ResponseCall:
+    reader = _Reader(values)
+    made = reader.chat.call(_Parameters)
+    made.request.progress = False
+    echoed = {name: usual if values.get(name) is None else values[name] for name, usual in _ECHOED.items()}
+    for name, value in echoed.items():
         try:
-            return base64.b64decode(seal.removeprefix(_SEAL), validate=True).decode()
+            json_text(value)
         except ValueError:
-            raise invalid(f"{item.path}.encrypted_content", "is damaged") from None
-    return "\n\n".join(part.require("text", str) for part in item.children("summary"))
+            raise invalid(name, "has a number that is not finite") from None
+    summarizes, seals = reader.body.reasoning.summary != "none", "reasoning.encrypted_content" in reader.body.include
+    return ResponseCall(made, echoed, reader.tools, reader.custom_tools, summarizes=summarizes, seals=seals)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from kvrelay_coordinator.api.http.fields import Fields, invalid
+from kvrelay_coordinator.api.http.fields import Json, invalid
 
 # For each name, the values that change nothing. Null never does.
 Neutral = Mapping[str, tuple[object, ...]]
@@ -96,9 +96,10 @@ _INSTEAD = {
 }
 
 
-def refuse(body: Fields, parameters: Neutral) -> None:
+def refuse(values: Json, parameters: Neutral) -> None:
+    """Raises InvalidRequestError if a body gives one of the parameters a value that would change the answer."""
     for name, neutral in parameters.items():
-        if name in body and not any(_same(body.raw(name), value) for value in neutral):
+        if values.get(name) is not None and not any(_same(values[name], value) for value in neutral):
             usual = "leave it out" + (f", or set it to {json.dumps(neutral[0])}" if neutral else "")
             raise invalid(name, f"is not supported: {_INSTEAD.get(name, usual)}")
 

@@ -2,18 +2,17 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
-from kvrelay.types import Choice, Delta, Logprob, TokenLogprobs, ToolCallDelta
-
-Json = dict[str, Any]
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http.fields import Json
 
 # JSON has no infinity. This is what OpenAI writes for a token that cannot occur.
 _LEAST_LOGPROB = -9999.0
 
 
 class Shape(Protocol):
-    """An instance serves one choice."""
+    """Spells one choice, as one of the routes has it. `whole` takes all its deltas, joined."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -22,15 +21,15 @@ class Shape(Protocol):
     opening: ClassVar[Json | None]
     nothing: ClassVar[Json]
 
-    def whole(self, choice: Choice) -> Json: ...
+    def whole(self, choice: pb.Delta) -> Json: ...
 
-    def part(self, delta: Delta) -> Json: ...
+    def part(self, delta: pb.Delta) -> Json: ...
 
-    def logprobs(self, entries: Sequence[TokenLogprobs]) -> Json:
+    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
         """Takes the choice's tokens in order."""
 
 
-def _value(logprob: Logprob) -> float:
+def _value(logprob: pb.Logprob) -> float:
     return logprob.logprob if logprob.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
@@ -41,11 +40,13 @@ class ChatShape:
     opening: ClassVar[Json | None] = {"delta": {"role": "assistant", "content": ""}}
     nothing: ClassVar[Json] = {"delta": {}}
 
-    def whole(self, choice: Choice) -> Json:
-        content = None if choice.tool_calls and not choice.text else choice.text
-        return {"message": choice.message | {"content": content, "refusal": None}}
+    def whole(self, choice: pb.Delta) -> Json:
+        message = {"role": "assistant", "content": None if choice.tool_calls else "", **self.part(choice)["delta"]}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message | {"refusal": None}}
 
-    def part(self, delta: Delta) -> Json:
+    def part(self, delta: pb.Delta) -> Json:
         part: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             part["reasoning_content"] = delta.reasoning
@@ -53,24 +54,26 @@ class ChatShape:
             part["tool_calls"] = _call_parts(delta.tool_calls)
         return {"delta": part}
 
-    def logprobs(self, entries: Sequence[TokenLogprobs]) -> Json:
+    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
         content = [_entry(entry.chosen) | {"top_logprobs": list(map(_entry, entry.top))} for entry in entries]
         return {"content": content, "refusal": None}
 
 
-def _call_parts(calls: Sequence[ToolCallDelta]) -> list[Json]:
+def _call_parts(calls: Sequence[pb.ToolCallDelta]) -> list[Json]:
     """One entry for each call: OpenAI's SDK takes the entries of a choice's first list for separate calls."""
     parts: dict[int, Json] = {}
     for call in calls:
-        part = parts.setdefault(call.index, {"index": call.index, "function": {"arguments": ""}})
+        part = parts.setdefault(call.index, {"index": call.index, "function": {"arguments": []}})
         if call.id:
             part |= {"id": call.id, "type": "function"}
             part["function"]["name"] = call.name
-        part["function"]["arguments"] += call.arguments
+        part["function"]["arguments"].append(call.arguments)
+    for part in parts.values():
+        part["function"]["arguments"] = "".join(part["function"]["arguments"])
     return list(parts.values())
 
 
-def _entry(logprob: Logprob) -> Json:
+def _entry(logprob: pb.Logprob) -> Json:
     return {
         "id": logprob.token,
         "token": logprob.piece.decode(errors="backslashreplace"),
@@ -90,13 +93,13 @@ class TextShape:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._characters = 0
 
-    def whole(self, choice: Choice) -> Json:
+    def whole(self, choice: pb.Delta) -> Json:
         return {"text": choice.text}
 
-    def part(self, delta: Delta) -> Json:
+    def part(self, delta: pb.Delta) -> Json:
         return {"text": delta.text}
 
-    def logprobs(self, entries: Sequence[TokenLogprobs]) -> Json:
+    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
         return {
             "tokens": [_spelling(entry.chosen) for entry in entries],
             "token_logprobs": [_value(entry.chosen) for entry in entries],
@@ -104,8 +107,8 @@ class TextShape:
             "text_offset": [self._offset(entry.chosen) for entry in entries],
         }
 
-    def _offset(self, token: Logprob) -> int:
-        """Of the character that holds the token's first byte."""
+    def _offset(self, token: pb.Logprob) -> int:
+        """The offset of the character that holds the token's first byte."""
         if token.control or not token.piece:
             return self._characters
         self._characters += len(self._decoder.decode(token.piece[:1]))
@@ -115,15 +118,15 @@ class TextShape:
         return offset
 
 
-def _alternatives(entry: TokenLogprobs) -> dict[str, float]:
-    """With the chosen token, as at OpenAI. Of two tokens that are spelled alike, the likelier one stays."""
+def _alternatives(entry: pb.TokenLogprobs) -> dict[str, float]:
+    """The likeliest tokens and the chosen one, as at OpenAI. Of two that are spelled alike, the likelier stays."""
     values: dict[str, float] = {}
     for other in (*entry.top, entry.chosen):
         values.setdefault(_spelling(other), _value(other))
     return values
 
 
-def _spelling(logprob: Logprob) -> str:
+def _spelling(logprob: pb.Logprob) -> str:
     try:
         return logprob.piece.decode()
     except UnicodeDecodeError:
