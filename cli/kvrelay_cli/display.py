@@ -1,7 +1,7 @@
 """Text for people at a terminal."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -10,6 +10,7 @@ from kvrelay import Progress, Stream, Trace
 
 
 def size(count: float) -> str:
+    """Bytes, in the unit that suits them."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
@@ -18,6 +19,7 @@ def size(count: float) -> str:
 
 
 def figure(value: float) -> str:
+    """A measured number, to about three digits."""
     return (
         f"{value:,.0f}"
         if abs(value) >= 100 or float(value).is_integer()
@@ -26,16 +28,24 @@ def figure(value: float) -> str:
 
 
 def printable(text: str) -> str:
-    """A model or a peer must not be able to steer the terminal."""
+    """Replaces control characters, so that a model or a peer cannot steer the terminal."""
     return "".join(
         "\ufffd" if (c < " " or "\x7f" <= c < "\xa0") and c not in "\n\t" else c for c in text.replace("\r", "")
     )
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligns rows in columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def figures(title: str, columns: Mapping[str, Mapping[str, float]]) -> str:
+    """A table with a row for each figure, and a column for each server. A server may lack some figures."""
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    rows = [[name, *(figure(each[name]) if name in each else "-" for each in columns.values())] for name in names]
+    return table([[title, *columns], *rows]) + "\n"
 
 
 class ProgressBar:

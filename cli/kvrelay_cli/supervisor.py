@@ -20,7 +20,9 @@ _MAX_RESTART_S = 30.0
 _STEADY_S = 10.0
 
 
-class _Server:
+class Server:
+    """One child process, with the flags that start it."""
+
     def __init__(self, name: str, command: str, options: Mapping[str, Any]) -> None:
         self.name, self._command, self.options = name, command, dict(options)
         secrets = {option: self.options.pop(option, None) for option in ("api_key", "cluster_token")}
@@ -34,13 +36,14 @@ class _Server:
         self.child, self._started_s = Child(command, env=self._environment), time.monotonic()
 
     def learn_addresses(self, timeout_s: float | None = None) -> dict[str, str]:
-        """A restart gets the same ports, so that everyone finds it again. Raises TimeoutError."""
+        """Waits for the addresses that it announces, and keeps them for a restart. Raises TimeoutError."""
         if (addresses := self.child.addresses(timeout_s)) is None:
             raise ClusterStartError(f"{self.name} could not start")
         self.options |= addresses
         return addresses
 
     def keep_alive(self) -> None:
+        """Starts it again if it has died, after a delay that doubles while it keeps dying."""
         status, now_s = self.child.process.poll(), time.monotonic()
         if status is None:
             return
@@ -56,17 +59,19 @@ class _Server:
 
 
 class Supervisor:
+    """Owns the servers that it starts, and stops them when its `with` block ends."""
+
     def __init__(self, stop: threading.Event) -> None:
         self._stop = stop
-        self._servers: list[_Server] = []
+        self.servers: list[Server] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         # The coordinator first, which gives running streams a moment to finish on their workers.
-        coordinators = [server for server in self._servers if server.name == "coordinator"]
-        for group in (coordinators, self._servers):
+        coordinators = [server for server in self.servers if server.name == "coordinator"]
+        for group in (coordinators, self.servers):
             for server in group:
                 server.child.ask_to_stop()
             for server in group:
@@ -75,19 +80,20 @@ class Supervisor:
     def start(self, workers: Mapping[str, Mapping[str, Any]], coordinator: Mapping[str, Any]) -> dict[str, str] | None:
         """Returns the coordinator's addresses once every worker is ready, or None if told to stop before."""
         for name, options in workers.items():
-            self._servers.append(_Server(name, "worker", {**options, "id": name, "listen": "127.0.0.1:0"}))
-        listening = [server.learn_addresses()["listen"] for server in self._servers]
+            self.servers.append(Server(name, "worker", {**options, "id": name, "listen": "127.0.0.1:0"}))
+        listening = [server.learn_addresses()["listen"] for server in self.servers]
         options = {**coordinator, "workers": listening, "announce_when_ready": True}
-        self._servers.append(_Server("coordinator", "coordinator", options))
+        self.servers.append(Server("coordinator", "coordinator", options))
         while not self._stop.is_set():
-            for server in self._servers:
+            for server in self.servers:
                 if server.child.process.poll() is not None:
                     raise ClusterStartError(f"{server.name} could not start")
             with suppress(TimeoutError):
-                return self._servers[-1].learn_addresses(_POLL_S)
+                return self.servers[-1].learn_addresses(_POLL_S)
         return None
 
     def run(self) -> None:
+        """Keeps the servers alive until told to stop."""
         while not self._stop.wait(_POLL_S):
-            for server in self._servers:
+            for server in self.servers:
                 server.keep_alive()

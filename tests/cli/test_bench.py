@@ -19,6 +19,30 @@ def test_the_figures_of_known_samples():
     assert [good_share([smooth, stalled], limit_s) for limit_s in (0.5, 2, 9)] == [0, 0.5, 0.5]
 
 
+def test_throughput_leaves_out_the_time_with_no_request():
+    early, late = Sample(0, [1.0, 2.0], tokens=2, produced_gap_s=3), Sample(50, [51.0, 53.0], tokens=8)
+    figures = summarize([late, early])
+    assert (figures["tokens_per_s"], figures["worst_produced_gap_ms"]) == (2, 3000)
+
+
+def test_a_trace_is_replayed_with_each_session_on_one_server(rig, tiny, tmp_path):
+    rig.worker(tiny(), "both")
+    coordinators = [rig.coordinator(http="127.0.0.1:0") for _ in range(2)]
+    for coordinator in coordinators:
+        coordinator.wait_ready()
+    rows = [
+        {"session_id": name, "delay": 0, "input_length": 1024, "output_length": 32, "hash_ids": [number, 9]}
+        for number, name in enumerate("ab" + 4 * "a" + "c")
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    urls = ",".join(f"http://{coordinator.options['http']}" for coordinator in coordinators)
+    line = [f"--url=two={urls}", "--sticky", f"--trace={tmp_path / 'trace'}", "--scale=1/16", "--sessions=2"]
+    result = CliRunner().invoke(cli, ["bench", *line, "--repeats=1", "--json"], catch_exceptions=False)
+    assert json.loads(result.stdout)["trace"]["medians"]["two"]["tokens_per_s"] > 0
+    # Each server has two requests to warm up, and then one session.
+    assert [coordinator.client.status().requests for coordinator in coordinators] == [2 + 5, 2 + 1]
+
+
 def test_every_load_runs_against_a_url(rig, tiny, tmp_path):
     rig.worker(tiny(), "both")
     coordinator = rig.coordinator(http="127.0.0.1:0")

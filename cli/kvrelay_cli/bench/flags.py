@@ -1,4 +1,6 @@
-"""The flags that describe a workload, for `bench` and `plan`."""
+"""The flags that describe a workload, for `bench`, `check` and `plan`."""
+
+from pathlib import Path
 
 import click
 
@@ -13,13 +15,23 @@ def _range(text: str) -> tuple[int, int]:
     return int(low), int(high or low)
 
 
+_load = options.under("The load")
+
 shape_flags = options.together(
-    options.flag("--prompt-tokens", "The length of each prompt.", type=click.IntRange(1), default=Shape.prompt_tokens),
-    options.flag(
-        "--output-tokens", "The length of the answers.", type=options.Parsed("n[-m]", _range), default="96-160"
+    _load("--prompt-tokens", "The length of each prompt.", type=click.IntRange(1), default=Shape.prompt_tokens),
+    _load("--output-tokens", "The length of the answers.", type=options.Parsed("n[-m]", _range), default="96-160"),
+    _load(
+        "--clients",
+        "Clients that each wait for one answer at a time. A layout has room for this many.",
+        type=click.IntRange(1),
+        default=Shape.clients,
     ),
-    options.flag(
-        "--clients", "Clients that each wait for one answer at a time.", type=click.IntRange(1), default=Shape.clients
-    ),
-    options.flag("--requests", "Requests in one run.", type=click.IntRange(1), default=Shape.requests),
+    _load("--requests", "Requests in one run.", type=click.IntRange(1), default=Shape.requests),
+)
+
+llama_server_flag = options.flag(
+    "--llama-server",
+    "The peer's program.",
+    topic="Servers",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
 )

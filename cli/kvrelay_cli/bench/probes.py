@@ -9,7 +9,6 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,12 @@ import numpy as np
 from kvrelay import Client, Completion
 from kvrelay_chaos.proxy import Proxy
 from kvrelay_chaos.rig import wait_until
-from kvrelay_cli.bench.servers import CONTEXT_TOKENS, cluster
+from kvrelay_cli.bench.servers import CONTEXT_TOKENS, Figures, Setup, cluster
 from kvrelay_cli.bench.target import BenchError, Target
 from kvrelay_cli.bench.workloads import words
 from kvrelay_cli.sample import sample_messages
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.engine.weights import Weights
-
-Figures = Generator[dict[str, float], None, None]
 
 _GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 _PAIR: dict[str, dict[str, Any]] = {"prefill": {}, "decode": {}}
@@ -58,6 +55,7 @@ def _bare_prefill_s(reference: Reference, prompt: list[int]) -> float:
 
 
 def one_core_prefill_s(model: Path, n_tokens: int) -> float:
+    """How long a bare context takes for a prompt, with one thread."""
     weights = Weights([model])
     prompt = weights.vocabulary.tokenize(words(random.Random(0), n_tokens), parse_special=False)
     with Reference(weights, len(prompt), batch_tokens=512) as reference:
@@ -73,7 +71,7 @@ def _arrivals(client: Client, prompt: list[int], streams: int, max_tokens: int) 
 
 
 def _tokens_per_s(client: Client, prompt: list[int], streams: int, max_tokens: int = _ANSWER_TOKENS) -> float:
-    """While all the streams run."""
+    """The streams' combined speed, during the time when all of them run."""
     arrivals = _arrivals(client, prompt, streams, max_tokens)
     start_s, end_s = max(each[0] for each in arrivals), min(each[-1] for each in arrivals)
     # Stream by stream, since the window's edges fall in the middle of a round.
@@ -82,7 +80,7 @@ def _tokens_per_s(client: Client, prompt: list[int], streams: int, max_tokens: i
 
 
 def _decode_figures(client: Client, bare: Reference, streams: int) -> dict[str, float]:
-    """In short turns, since a shared machine's memory speed changes from one second to the next."""
+    """Decodes on both sides in short turns, since a shared machine's speed changes from second to second."""
     prompt = _prompt(client, _SHORT_TOKENS + _TURNS * _TURN_TOKENS)
     bare.clear()
     for sequence in range(streams):
@@ -101,12 +99,13 @@ def _decode_figures(client: Client, bare: Reference, streams: int) -> dict[str, 
     }
 
 
-def handoff(model: Path) -> Figures:
+def handoff(setup: Setup) -> Figures:
+    """A handoff's first token and its decoding, against a bare llama.cpp context."""
     with (
-        Reference(Weights([model]), CONTEXT_TOKENS, sequences=4, batch_tokens=512) as bare,
-        cluster(model, _PAIR, route="remote") as pair,
+        Reference(Weights([setup.model]), CONTEXT_TOKENS, sequences=4, batch_tokens=512) as bare,
+        cluster(setup.model, _PAIR, route="remote") as pair,
         # A decode worker with no cache is sent the whole state again, straight from the sender's cache.
-        cluster(model, {"prefill": {}, "decode": {"cache_ram": 0}}, route="remote") as resending,
+        cluster(setup.model, {"prefill": {}, "decode": {"cache_ram": 0}}, route="remote") as resending,
     ):
         client = pair.client
         resent = _prompt(client, _LONG_TOKENS)
@@ -125,11 +124,12 @@ def handoff(model: Path) -> Figures:
             }
 
 
-def link(model: Path) -> Figures:
+def link(setup: Setup) -> Figures:
+    """A handoff over 100 Mbit/s, against a local prefill."""
     with (
         Proxy() as proxy,
-        cluster(model, {"prefill": {}, "decode": {"advertise": proxy.address}}, route="remote") as slow,
-        cluster(model, {"both": {}}) as alone,
+        cluster(setup.model, {"prefill": {}, "decode": {"advertise": proxy.address}}, route="remote") as slow,
+        cluster(setup.model, {"both": {}}) as alone,
     ):
         proxy.target = slow.client.status().workers[1].address
         proxy.cap(_LINK_BYTES_PER_S)
@@ -149,13 +149,13 @@ def link(model: Path) -> Figures:
             }
 
 
-def arrival(model: Path) -> Figures:
+def arrival(setup: Setup) -> Figures:
     """The gaps of four streams, alone and while a long prompt's pages come in."""
 
     def gap_p99_ms(arrivals: list[list[float]]) -> float:
         return 1000 * float(np.percentile([b - a for each in arrivals for a, b in itertools.pairwise(each[8:])], 99))
 
-    with cluster(model, _PAIR, route="remote") as pair, ThreadPoolExecutor(1) as pool:
+    with cluster(setup.model, _PAIR, route="remote") as pair, ThreadPoolExecutor(1) as pool:
         client = pair.client
         prompt = _prompt(client, 3 * _SHORT_TOKENS)
         _arrivals(client, prompt, 4, 8)
@@ -169,21 +169,21 @@ def arrival(model: Path) -> Figures:
             yield {"gap_p99_ms": busy, "undisturbed_gap_p99_ms": calm, "gap_ratio": busy / calm}
 
 
-def cache(model: Path) -> Figures:
+def cache(setup: Setup) -> Figures:
     """The second turn of a conversation: on its worker, on another, and from disk after a restart."""
     while True:
         with tempfile.TemporaryDirectory() as folder:
             home = {"decode": {"cache_dir": folder}}
-            with cluster(model, home) as first:
+            with cluster(setup.model, home) as first:
                 opening = _prompt(first.client, 2200 - 32)
                 started_s = time.perf_counter()
                 stream = first.client.stream(opening, max_tokens=32, **_GREEDY)
                 next(stream)
                 cold_s, history = time.perf_counter() - started_s, opening + stream.result().tokens
                 turns = {"warm": _first_token(first.client, history + _prompt(first.client, 64), "local")}
-            with cluster(model, {"prefill": {}, **home}, route="remote") as again:
+            with cluster(setup.model, {"prefill": {}, **home}, route="remote") as again:
                 turns["other_worker"] = _first_token(again.client, history + _prompt(again.client, 64), "remote")
-            with cluster(model, home) as again:
+            with cluster(setup.model, home) as again:
                 turns["disk"] = _first_token(again.client, history + _prompt(again.client, 64), "local")
         figures = {"cold_first_token_s": cold_s}
         for name, (seconds, answer) in turns.items():
@@ -192,9 +192,13 @@ def cache(model: Path) -> Figures:
         yield figures
 
 
-def exact(model: Path) -> Figures:
+def exact(setup: Setup) -> Figures:
+    """The speed of --exact, against the usual mode."""
     exact_pair = {name: {"exact": True, "slots": 4, "ctx": 4 * 4096} for name in _PAIR}
-    with cluster(model, _PAIR, route="remote") as usual, cluster(model, exact_pair, route="remote") as strict:
+    with (
+        cluster(setup.model, _PAIR, route="remote") as usual,
+        cluster(setup.model, exact_pair, route="remote") as strict,
+    ):
         while True:
             long_prompt, prompt = _prompt(usual.client, 4 * _SHORT_TOKENS), _prompt(usual.client, _SHORT_TOKENS)
             clients = strict.client, usual.client
@@ -206,7 +210,7 @@ def exact(model: Path) -> Figures:
             }
 
 
-def http(model: Path) -> Figures:
+def http(setup: Setup) -> Figures:
     """The same answer through both fronts."""
 
     async def over_http(url: str, text: str) -> float:
@@ -214,7 +218,7 @@ def http(model: Path) -> Figures:
             sample = await Target("kvrelay", [url]).ask(session, _ANSWER_TOKENS, prompt=text)
         return sample.arrivals_s[-1] - sample.sent_s
 
-    with cluster(model, {"both": {}}) as one:
+    with cluster(setup.model, {"both": {}}) as one:
         text = words(random.Random(), 32)
         prompt = one.client.tokenize(text)
         _arrivals(one.client, prompt, 1, 1)
@@ -225,7 +229,7 @@ def http(model: Path) -> Figures:
             yield {"grpc_ms_per_token": grpc_ms, "http_ms_per_token": http_ms, "added_ms_per_token": http_ms - grpc_ms}
 
 
-def speculation(model: Path) -> Figures:
+def speculation(setup: Setup) -> Figures:
     """N-gram drafts against none: on a text that the model copies with a change, and on one that it makes up."""
     passage = sample_messages()[0]["content"][:_COPIED_CHARS].rpartition(".")[0]
     lead = passage.replace("keeper", "warden")[:_LEAD_CHARS].rpartition(" ")[0]
@@ -241,7 +245,10 @@ def speculation(model: Path) -> Figures:
             "temperature": 0.8,
         },
     }
-    with cluster(model, {"both": {}}) as plain, cluster(model, {"both": {"speculate": "ngram"}}) as drafting:
+    with (
+        cluster(setup.model, {"both": {}}) as plain,
+        cluster(setup.model, {"both": {"speculate": "ngram"}}) as drafting,
+    ):
         for repeat in itertools.count():
             figures: dict[str, float] = {}
             for name, task in tasks.items():
@@ -258,6 +265,4 @@ def speculation(model: Path) -> Figures:
             yield figures
 
 
-PROBES: dict[str, Callable[[Path], Figures]] = {
-    probe.__name__: probe for probe in (handoff, link, arrival, cache, exact, http, speculation)
-}
+PROBES = (handoff, link, arrival, cache, exact, http, speculation)

@@ -8,6 +8,8 @@ from kvrelay_common.words import COMMON_WORDS
 
 @dataclass(frozen=True)
 class Shape:
+    """The size of a load."""
+
     prompt_tokens: int = 768
     output_tokens: tuple[int, int] = (96, 160)
     clients: int = 4
@@ -16,11 +18,14 @@ class Shape:
 
 @dataclass(frozen=True)
 class Ask:
+    """One request."""
+
     prompt: str
     max_tokens: int
 
 
 def words(rng: random.Random, count: int) -> str:
+    """A text of about `count` tokens."""
     return "".join(f" {word}" for word in rng.choices(COMMON_WORDS, k=count))
 
 
@@ -30,7 +35,7 @@ def asks(shape: Shape, seed: str) -> list[Ask]:
 
 
 def pauses_s(count: int, rate: float, seed: str) -> list[float]:
-    """Before each Poisson arrival. They are scaled to the exact rate, which a few draws would miss by far."""
+    """The pause before each Poisson arrival, scaled to the exact rate, which a few draws would miss by far."""
     rng = random.Random(seed)
     draws = [rng.expovariate(1) for _ in range(count)]
     return [draw * count / sum(draws) / rate for draw in draws]

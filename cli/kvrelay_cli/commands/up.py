@@ -13,8 +13,8 @@ from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
 from kvrelay_cli.options import security
+from kvrelay_cli.sharing import share_machine
 from kvrelay_cli.supervisor import Supervisor
-from kvrelay_common.cores import share_cores, usable_cores
 from kvrelay_common.logs import start_logging
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.process import on_supervisor_exit
@@ -29,7 +29,7 @@ _OPTIONAL_ADDRESS = options.Parsed("host:port|off", lambda text: None if text ==
 
 
 def _metrics_addresses(first: str | None, count: int, settings: Security) -> list[str | None]:
-    """One for each worker. Raises ConfigurationError or ListenError."""
+    """The /metrics address of each worker. Raises ConfigurationError or ListenError."""
     if first is None:
         return [None] * count
     if settings.keys and not (settings.node.token or settings.mutual or settings.metrics_keys):
@@ -45,11 +45,13 @@ def _metrics_addresses(first: str | None, count: int, settings: Security) -> lis
 
 
 def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each worker's flags, by its name."""
     roles = [("prefill", index) for index in range(prefill)] + [("decode", index) for index in range(decode)]
-    threads = share_cores(usable_cores(), len(roles))
+    # Embeddings have no phases.
+    embeds = shared["embedding"] or shared["reranking"]
     return {
-        f"{role}-{index}": {"role": role, "threads": count, "metrics": address, **shared}
-        for (role, index), count, address in zip(roles, threads, metrics, strict=True)
+        f"{role}-{index}": {"role": "both" if embeds else role, "metrics": address, **flags}
+        for (role, index), flags, address in zip(roles, share_machine(len(roles), shared), metrics, strict=True)
     }
 
 
