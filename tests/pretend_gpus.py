@@ -4,11 +4,13 @@ usage: python -m pretend_gpus MIB,MIB,... LEDGER MODULE ARGUMENT...
 
 They are GPU0, GPU1 and so on. llama.cpp places tensors on them, copies between them, and fails to allocate beyond
 their size. LEDGER is kept up to date with the bytes that each holds, as JSON. The offsets are those of ggml's
-structures in the pinned version, in words.
+structures in the pinned version, in words. With PRETEND_GPUS_LACK=FLASH_ATTN_EXT, or another of ggml's operations, they
+have no kernel for that.
 """
 
 import ctypes
 import json
+import os
 import runpy
 import sys
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_size_t
@@ -77,6 +79,10 @@ def _add(name, total_bytes, held, publish):
     device[4], device[5] = _method(properties, None, pointer), _method(backend, pointer, pointer)
     device[6], device[8] = _method(lambda: type_at, pointer), 0
     device[10] = _method(lambda other: other == type_at, c_bool, pointer)
+    if lacking := os.environ.get("PRETEND_GPUS_LACK", "").encode():
+        name_of = library.function("ggml_op_desc", c_char_p, pointer)
+        supports = library.function("ggml_backend_dev_supports_op", c_bool, pointer, pointer)
+        device[9] = _method(lambda node: name_of(node) != lacking and supports(cpu.handle, node), c_bool, pointer)
     library.function("ggml_backend_device_register", None, pointer)(device_at)
 
 

@@ -1,6 +1,7 @@
 """Handoffs between workers that are placed differently, and under the flags that change state."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.sampler import log_softmax
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.models.adapters import resolve_adapters
-from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt
+from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, worker_status
 
 
 class GpuWorker(WorkerNode):
@@ -119,3 +120,19 @@ def test_an_adapter_and_yarn_on_both_sides(rig, tiny, tmp_path):
 
     rope, adapters = Rope("yarn", rope_freq_scale=0.25, yarn_orig_ctx=256), resolve_adapters([], adapter)
     assert distance(rope=rope, adapters=adapters) < TOLERANCE < min(distance(rope=rope), distance(adapters=adapters))
+
+
+def test_a_tensor_split_grows_to_its_gpus_and_hands_off_to_state_in_ram(rig, tiny):
+    model, small = tiny(width=256), {"ubatch_size": 16}
+    split = GpuWorker(rig, model, "prefill", [40, 40], split_mode="tensor", fit_share=2, **small)
+    in_ram = GpuWorker(rig, model, "decode", [64], kv_offload=False, **small)
+    pair = pair_of(rig, model, split, in_ram)
+    prompt = fresh_prompt(400)
+    assert drift(model, prompt, hand_off(pair.client, prompt)) < TOLERANCE
+    grown, plain = (worker_status(pair.coordinator, node) for node in (split, in_ram))
+    assert (grown.backend, plain.cells) == ("GPU0,GPU1", 16384)
+    assert grown.cells > 65536
+    assert all(16 << 20 < held < 20 << 20 for held in split.held())
+    assert re.findall(r"memory on (\w+): .* state (\d+) MiB", in_ram.log()) == [("GPU0", "0"), ("CPU", "5")]
+    assert "llama.cpp" not in split.log() + in_ram.log()
+    assert "flash attention" not in split.log()

@@ -5,7 +5,7 @@ import itertools
 import psutil
 import pytest
 
-from kvrelay_worker.engine.fit import HOST, Freedom, Problem, Sizing, Usage, changes, choose
+from kvrelay_worker.engine.fit import HOST, Freedom, Problem, Sizing, Usage, changes, choose, grow
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.startup import host_memory
 
@@ -15,7 +15,7 @@ WANTED = Sizing(16384, LAYERS)
 OPEN = Freedom(4096, layers=True, experts=True, split=True)
 
 
-def problem(*gpu_mib, host_mib=100_000, expert_mib=0, contexts=1):
+def problem(*gpu_mib, host_mib=100_000, expert_mib=0, contexts=1, slot_mib=0):
     """A layer is 100 MiB, its experts, and 1 MiB for each 1,024 tokens. A device in use has 50 MiB of buffers."""
     gpus = [f"GPU{index}" for index in range(len(gpu_mib))]
 
@@ -28,7 +28,7 @@ def problem(*gpu_mib, host_mib=100_000, expert_mib=0, contexts=1):
             place = (layer - first) / max(sizing.gpu_layers, 1)
             device = HOST if layer < first else next(gpu for gpu, end in zip(gpus, ends, strict=True) if place < end)
             experts = Usage(expert_mib * MIB * (layer < LAYERS - 1))
-            own = Usage(100 * MIB, sizing.slot_tokens * 1024 * contexts)
+            own = Usage(100 * MIB, sizing.context_tokens * 1024 * contexts + sizing.slots * slot_mib * MIB)
             for name, part in ((device, own), (HOST if layer < sizing.cpu_moe_layers else device, experts)):
                 usage[name] = usage.get(name, Usage(buffers=50 * MIB)) + part
         return usage
@@ -96,9 +96,38 @@ def test_a_refusal_names_the_device_and_flags_that_fit(wanted, freedom, machine,
 
 def test_what_was_given_is_kept():
     chosen = choose(WANTED, Freedom(layers=True), problem(50 + 10 * 116, expert_mib=0))
-    assert (chosen.slot_tokens, chosen.gpu_layers) == (16384, 10)
+    assert (chosen.context_tokens, chosen.gpu_layers) == (16384, 10)
     chosen = choose(Sizing(16384, LAYERS, 0, (1, 1)), Freedom(layers=True), problem(9000, 50 + 10 * 116))
     assert (chosen.tensor_split, chosen.gpu_layers) == ((1, 1), 21)
+
+
+GROWS = Freedom(4096, slots=True)
+
+
+@pytest.mark.parametrize(
+    ("freedom", "machine", "trained", "tokens", "slots"),
+    [
+        (GROWS, problem(4150 + 41 * 16), 131072, 16384, 8),
+        (GROWS, problem(4150 + 41 * 64), 131072, 65536, 32),
+        (GROWS, problem(4150 + 41 * 500), 131072, 512_000, 64),
+        (GROWS, problem(80_000), 4096, 64 * 4096, 64),
+        (GROWS, problem(80_000), 131072, 1 << 20, 64),
+        (GROWS, problem(4150 + 41 * (32 + 16 * 2), slot_mib=2), 131072, 32768, 16),
+        (GROWS, problem(0), 131072, 16384, 8),
+        (Freedom(4096), problem(80_000), 4096, 8 * 4096, 8),
+        (Freedom(4096), problem(80_000, contexts=8), 32768, 32768, 8),
+        (Freedom(slots=True), problem(80_000), 131072, 16384, 8),
+    ],
+)
+def test_the_pool_and_the_slots_grow_to_the_room(freedom, machine, trained, tokens, slots):
+    grown = grow(WANTED, freedom, machine, trained)
+    assert tokens * 0.97 < grown.context_tokens <= tokens
+    assert slots - 1 <= grown.slots <= slots
+
+
+def test_a_given_pool_gets_the_slots_that_fit():
+    machine = problem(4150 + 41 * (128 + 20), slot_mib=1)
+    assert grow(Sizing(131072, LAYERS), Freedom(slots=True), machine, 131072) == Sizing(131072, LAYERS, slots=20)
 
 
 @pytest.mark.parametrize(

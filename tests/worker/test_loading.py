@@ -1,11 +1,14 @@
 """From settings to an engine, on real llama.cpp: the estimate of memory, and what each engine flag does."""
 
 import logging
+import os
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import llama_cpp
@@ -26,6 +29,7 @@ from kvrelay_worker.engine.shape import open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.startup import host_memory
+from kvrelay_worker.startup.fitting import ram_cache_bytes
 from kvrelay_worker.startup.loading import load_engine
 from support import TOLERANCE
 
@@ -302,3 +306,53 @@ def test_offload_without_effect_is_warned_of(tiny, caplog):
     assert not caplog.messages
     load(tiny(), cpu_moe=True, override_tensor=["attn_q=CPU", "atn_k=CPU"], cache_ram=0)
     assert [message.split()[1] for message in caplog.messages] == ["atn_k=CPU", "and"]
+
+
+ON_GPUS = """
+import logging, sys
+from kvrelay_worker import models
+from kvrelay_worker.config import WorkerConfig
+from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.startup.loading import load_engine
+for settings in ({}, {"cache_type_v": "q8_0"}, {"flash_attn": "off"}, {"ctx": None, "slots": None}):
+    config = WorkerConfig(**{"model": sys.argv[1], "ctx": 8192, "fit_target": 0, "ubatch_size": 8, **settings})
+    engine = load_engine(config, models.resolve(config.model), Engine)
+    print(engine.batch_tokens, engine.slots, engine.pool_tokens, engine.slot_tokens)
+    engine.close()
+"""
+
+
+def test_defaults_on_two_gpus_that_lack_flash_attention(tiny, tmp_path):
+    (tmp_path / "on_gpus.py").write_text(ON_GPUS)
+    command = [
+        sys.executable,
+        "-m",
+        "pretend_gpus",
+        "256,256",
+        tmp_path / "ledger",
+        "on_gpus",
+        tiny(trained_tokens=4096),
+    ]
+    environment = os.environ | {"PRETEND_GPUS_LACK": "FLASH_ATTN_EXT", "PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True, check=True
+    )
+    assert result.stdout.splitlines() == [*["4096 8 8192 8192"] * 3, f"4096 64 {64 * 4096} 4096"]
+    assert re.findall(r"cannot run flash attention .* V (\w+)", result.stderr) == ["f16", "q8_0", "f16"]
+
+
+def test_the_ram_cache_grows_with_the_pool_within_a_share_of_free_ram(monkeypatch):
+    def cache_gib(pool_tokens, free_gib, given=None):
+        monkeypatch.setattr(host_memory, "free_bytes", lambda: free_gib << 30)
+        packer = SimpleNamespace(
+            state_sizes=lambda: (1 << 17, 0), engine=SimpleNamespace(pool_tokens=pool_tokens, slots=8)
+        )
+        return ram_cache_bytes(WorkerConfig(model="m", cache_ram=given), packer) >> 30
+
+    assert [cache_gib(4096, 512), cache_gib(1 << 18, 512), cache_gib(1 << 18, 64), cache_gib(1 << 18, 4)] == [
+        2,
+        32,
+        8,
+        2,
+    ]
+    assert cache_gib(1 << 18, 512, given=0) == 0

@@ -37,7 +37,8 @@ class Engine:
         self.sampling_threads = sampling_threads(options.threads, weights.vocabulary_size, on_gpu=bool(weights.gpus))
         self.slots, self.exact = options.slots, options.exact
         layout, family = lay_out(weights, options), family_of(weights, head=head_of is not None)
-        self.slot_tokens, self.pool_tokens = layout.slot_tokens, layout.slot_tokens * layout.contexts
+        self.pool_tokens = layout.context_tokens * layout.contexts
+        self.slot_tokens = min(layout.context_tokens, options.most_slot_tokens or layout.context_tokens)
         self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
         self._slots_per_context = options.slots // layout.contexts
         # First, while there is memory for its trial.

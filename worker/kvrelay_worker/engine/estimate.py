@@ -63,11 +63,25 @@ def _one_context(weights: Weights, shape: ContextShape, mtp: bool) -> Needs:
     return {name: extend(small[name], large[name]) for name in large}
 
 
+def _by_tensor_split(needs: Needs, weights: Weights) -> Needs:
+    """llama.cpp counts the GPUs of a tensor split as one. Each has a share of weights and state, and all buffers."""
+    joined = sum((usage for name, usage in needs.items() if name != HOST), Usage())
+    given = [*weights.offload.tensor_split, *[0.0] * len(weights.devices)][: len(weights.devices)]
+    shares = given if any(given) else [1.0] * len(given)
+    return {HOST: needs[HOST]} | {
+        gpu.name: Usage(
+            int(joined.weights * share / sum(shares)), int(joined.state * share / sum(shares)), joined.buffers
+        )
+        for gpu, share in zip(weights.devices, shares, strict=True)
+    }
+
+
 def needs_of(weights: Weights, options: EngineOptions, *, mtp: bool = False) -> Needs:
     """The memory that an engine with these options would take. `weights` must be dry."""
     layout = lay_out(weights, options)
     first = _one_context(weights, layout.shape, mtp)
-    return _sum(first, *[_without_weights(first)] * (layout.contexts - 1))
+    needs = _sum(first, *[_without_weights(first)] * (layout.contexts - 1))
+    return _by_tensor_split(needs, weights) if weights.offload.split_mode == "tensor" else needs
 
 
 def _needs_beside(parts: Sequence[Path], offload: Offload, options: EngineOptions, device: str) -> Needs:

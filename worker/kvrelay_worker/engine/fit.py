@@ -9,6 +9,12 @@ from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_worker.errors import ModelError
 
 HOST = "CPU"
+DEFAULT_SLOTS = 8
+_MOST_GROWN_SLOTS = 64
+# A grown pool gets a slot for each so many tokens.
+_TOKENS_PER_GROWN_SLOT = 2048
+# llama.cpp walks over every cell to move a page or free a slot.
+_MOST_GROWN_TOKENS = 1 << 20
 
 
 def size(n_bytes: int) -> str:
@@ -43,10 +49,12 @@ Needs = Mapping[str, Usage]
 class Sizing:
     """The settings that decide how much memory a model takes on each device."""
 
-    slot_tokens: int
+    # The cells of one context: of the whole pool, unless the engine is exact.
+    context_tokens: int
     gpu_layers: int
     cpu_moe_layers: int = 0
     tensor_split: tuple[float, ...] = ()
+    slots: int = DEFAULT_SLOTS
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,11 @@ class Freedom:
     """What the operator left open."""
 
     # None if the context's size was given.
-    least_slot_tokens: int | None = None
+    least_context_tokens: int | None = None
     layers: bool = False
     experts: bool = False
     split: bool = False
+    slots: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Problem:
     # With the output.
     layers: int
     has_experts: bool = False
-    # --ctx is this many times a slot's tokens.
+    # --ctx is this many times a context's tokens.
     contexts: int = 1
 
     def over(self, sizing: Sizing, devices: Sequence[str]) -> list[str]:
@@ -95,11 +104,11 @@ def _first(candidates: Sequence[Sizing], attempt: Callable[[Sizing], Sizing | No
 
 def _shorter(sizing: Sizing, freedom: Freedom) -> list[Sizing]:
     """The sizing, and then the same with fewer and fewer tokens."""
-    least = min(freedom.least_slot_tokens or sizing.slot_tokens, sizing.slot_tokens)
-    sizes = [sizing.slot_tokens]
+    least = min(freedom.least_context_tokens or sizing.context_tokens, sizing.context_tokens)
+    sizes = [sizing.context_tokens]
     while sizes[-1] > least:
         sizes.append(max((sizes[-1] * 63 // 64) // PAGE_TOKENS * PAGE_TOKENS, least))
-    return [replace(sizing, slot_tokens=tokens) for tokens in sizes]
+    return [replace(sizing, context_tokens=tokens) for tokens in sizes]
 
 
 def _ladder(wanted: Sizing, freedom: Freedom, problem: Problem) -> list[Sizing]:
@@ -147,15 +156,15 @@ def _search(wanted: Sizing, freedom: Freedom, problem: Problem) -> Sizing | None
     if placed is None:
         return None
     # The context takes back what the last layer to leave has freed, or gives way to the host's limit.
-    sizes = _shorter(replace(placed, slot_tokens=wanted.slot_tokens), freedom)
+    sizes = _shorter(replace(placed, context_tokens=wanted.context_tokens), freedom)
     return _first(sizes, lambda sizing: None if problem.over(sizing, list(problem.room)) else sizing)
 
 
 def changes(wanted: Sizing, chosen: Sizing, problem: Problem) -> str:
     """The flags that turn `wanted` into `chosen`. Empty if only llama.cpp's usual split sets them apart."""
     flags = []
-    if chosen.slot_tokens != wanted.slot_tokens:
-        flags.append(f"--ctx {chosen.slot_tokens * problem.contexts}")
+    if chosen.context_tokens != wanted.context_tokens:
+        flags.append(f"--ctx {chosen.context_tokens * problem.contexts}")
     if chosen.gpu_layers != wanted.gpu_layers:
         flags.append(f"--gpu-layers {chosen.gpu_layers}")
     if chosen.cpu_moe_layers != wanted.cpu_moe_layers:
@@ -177,14 +186,14 @@ def _refusal(wanted: Sizing, freedom: Freedom, problem: Problem) -> ModelError:
         f"{name} needs {needs[name]} and has room for {size(max(problem.room[name], 0))}"
         for name in problem.over(least, list(problem.room))
     )
-    tokens = least.slot_tokens * problem.contexts
+    tokens = least.context_tokens * problem.contexts
     anywhere = replace(freedom, layers=True, experts=True, split=True)
 
     def remedies(*looser: Freedom) -> list[str]:
         fitting = (_search(wanted, other, problem) for other in looser if other != freedom)
         return list(dict.fromkeys(changes(wanted, sizing, problem) for sizing in fitting if sizing))
 
-    shorter, both = (replace(other, least_slot_tokens=PAGE_TOKENS) for other in (freedom, anywhere))
+    shorter, both = (replace(other, least_context_tokens=PAGE_TOKENS) for other in (freedom, anywhere))
     if found := remedies(anywhere, shorter) or remedies(both):
         advice = f"It fits with {', or with '.join(found)}."
     else:
@@ -200,3 +209,23 @@ def choose(wanted: Sizing, freedom: Freedom, problem: Problem) -> Sizing:
     if chosen := _search(wanted, freedom, problem):
         return chosen
     raise _refusal(wanted, freedom, problem)
+
+
+def grow(fitted: Sizing, freedom: Freedom, problem: Problem, trained_tokens: int) -> Sizing:
+    """The largest pool and the most slots that the room allows, as far as the operator left them open.
+
+    The pool stops where every slot could be as long as the model was trained for.
+    """
+    most_slots = _MOST_GROWN_SLOTS if freedom.slots else fitted.slots
+    if freedom.least_context_tokens is None:
+        most_tokens = fitted.context_tokens
+    else:
+        most_tokens = min(trained_tokens * most_slots, _MOST_GROWN_TOKENS) // problem.contexts
+    largest = replace(fitted, context_tokens=max(most_tokens, fitted.context_tokens))
+    rungs = []
+    for rung in _shorter(largest, Freedom(fitted.context_tokens)):
+        due = min(max(rung.context_tokens // min(_TOKENS_PER_GROWN_SLOT, trained_tokens), fitted.slots), most_slots)
+        rungs.append(replace(rung, slots=due))
+    # A recurrent state costs memory for each slot, so even the fitted pool may not carry all that it is due.
+    rungs += [replace(fitted, slots=slots) for slots in reversed(range(fitted.slots, rungs[-1].slots))]
+    return _first(rungs, lambda rung: None if problem.over(rung, list(problem.room)) else rung) or fitted

@@ -14,6 +14,7 @@ PLAIN_ATTENTION = "no flash attention"
 _DEFAULT_POOL_TOKENS = 16384
 _DEFAULT_EXACT_SLOT_TOKENS = 4096
 _GPU_BATCH_TOKENS = 2048
+_MOST_PIPELINE_STAGES = 8
 # Each is a whole recurrent state for every slot, tens of MiB in a real model. A draft is no longer than their count.
 _MAX_SNAPSHOTS = 4
 
@@ -34,6 +35,9 @@ class EngineOptions:
     micro_batch_tokens: int | None = None
     batch_threads: int | None = None
     flash_attention: bool = True
+    kv_offload: bool = True
+    # Keeps one request from using all of a pool that has outgrown the model's trained length.
+    most_slot_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,15 @@ class Layout:
     """How an engine's slots lie in contexts, all of one shape."""
 
     contexts: int
-    # The most tokens that one slot may hold.
-    slot_tokens: int
+    # The most tokens that the slots of one context may hold together.
+    context_tokens: int
     shape: ContextShape
+
+
+def _gpu_batch_tokens(weights: Weights) -> int:
+    """GPUs that share the layers work as a pipeline, which drains after every batch. So more need longer batches."""
+    stages = len(weights.gpus) if weights.offload.split_mode == "layer" else min(len(weights.gpus), 1)
+    return _GPU_BATCH_TOKENS * min(stages, _MOST_PIPELINE_STAGES)
 
 
 def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
@@ -54,7 +64,7 @@ def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
             )
         return PAGE_TOKENS
     if options.batch_tokens is None:
-        return max(_GPU_BATCH_TOKENS if weights.gpus else PAGE_TOKENS, options.micro_batch_tokens or 0)
+        return max(_gpu_batch_tokens(weights) or PAGE_TOKENS, options.micro_batch_tokens or 0)
     if options.batch_tokens < (least := max(EFFICIENT_CHUNK, options.slots, options.draft_tokens + 1)):
         raise ModelError(
             f"--batch-size {options.batch_tokens} is below {least}: a batch must hold {EFFICIENT_CHUNK} tokens, "
@@ -67,10 +77,10 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
     """Settles the sizes that `options` leaves open. Raises ModelError for a batch that is too small."""
     contexts = options.slots if options.exact else 1
     default_tokens = _DEFAULT_EXACT_SLOT_TOKENS if options.exact else _DEFAULT_POOL_TOKENS
-    slot_tokens = options.ctx // contexts if options.ctx else min(weights.trained_tokens, default_tokens)
+    context_tokens = options.ctx // contexts if options.ctx else min(weights.trained_tokens, default_tokens)
     shape = ContextShape(
         # A cached page is loaded whole before its unwanted tail is dropped, which takes spare cells.
-        cells=slot_tokens + PAGE_TOKENS,
+        cells=context_tokens + PAGE_TOKENS,
         sequences=options.slots // contexts + 1,
         batch_tokens=_batch_tokens(weights, options),
         threads=options.threads,
@@ -81,8 +91,9 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
         max_micro_batch_tokens=options.micro_batch_tokens or MICRO_BATCH_TOKENS,
         batch_threads=options.batch_threads,
         flash_attention=options.flash_attention,
+        kv_offload=options.kv_offload,
     )
-    return Layout(contexts, slot_tokens, shape)
+    return Layout(contexts, context_tokens, shape)
 
 
 def fingerprint_of(weights: Weights, weights_digest: str, options: EngineOptions, family: str) -> dict[str, str]:

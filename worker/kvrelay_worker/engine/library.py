@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import functools
 import logging
+import os
 import re
 import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
+
+from kvrelay_worker.errors import ModelError
 
 log = logging.getLogger("llama.cpp")
 
@@ -40,11 +43,13 @@ _ROUTINE = re.compile(
             "does not match expectation",
             "model default pooling_type",
             "non-consecutive token position",  # after an image, or a window that has moved on
+            "usually due to missing support|not supported, set to disabled",  # a fused kernel, which has a plain twin
             "Added a BOS token|Added a EOS token",
         ]
     )
 )
-_DEVICE_TYPES_GPU = (1, 2)  # discrete and integrated
+# The last stands for the GPUs of a tensor split together.
+_DISCRETE_GPU, _INTEGRATED_GPU, _JOINED_GPUS = 1, 2, 4
 _errors: deque[str] = deque(maxlen=3)
 _warned: set[str] = set()
 
@@ -99,6 +104,10 @@ def start() -> None:
     function("ggml_set_abort_callback", ctypes.c_void_p, type(_abort_callback))(_abort_callback)
     llama_cpp.llama_log_set(log_callback, None)
     llama_cpp.llama_backend_init()
+    # llama.cpp reads this only in a build that has no back end compiled in.
+    path = os.environ.get("GGML_BACKEND_PATH")
+    if path and not function("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path)):
+        raise ModelError(f"GGML_BACKEND_PATH: llama.cpp cannot load the back end {path}: {take_errors()}")
 
 
 def take_errors() -> str:
@@ -137,6 +146,15 @@ def function(symbol: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((symbol, llama_cpp.llama_cpp._lib))
 
 
+class Memory(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 5), ("card_id", ctypes.c_char_p), ("after", ctypes.c_size_t * 8))
+
+
 @dataclass(frozen=True)
 class Device:
     """A CPU, GPU or accelerator that llama.cpp can compute on."""
@@ -144,24 +162,50 @@ class Device:
     name: str
     is_gpu: bool
     handle: int
+    is_integrated: bool = False
 
     def buffer_type(self) -> int:
         return int(function("ggml_backend_dev_buffer_type", ctypes.c_void_p, ctypes.c_void_p)(self.handle))
 
-    def free_bytes(self) -> int | None:
-        """Its free memory, or None if its back end does not tell."""
+    def backend_name(self) -> str:
+        backend = function("ggml_backend_dev_backend_reg", ctypes.c_void_p, ctypes.c_void_p)(self.handle)
+        return str(function("ggml_backend_reg_name", ctypes.c_char_p, ctypes.c_void_p)(backend).decode())
+
+    def card_id(self) -> bytes | None:
+        """The same under every back end that sees this card, if they tell it."""
+        properties = _Properties()
+        function("ggml_backend_dev_get_props", None, ctypes.c_void_p, ctypes.POINTER(_Properties))(
+            self.handle, properties
+        )
+        card_id: bytes | None = properties.card_id
+        return card_id
+
+    def memory(self) -> Memory | None:
+        """None if its back end does not tell."""
         free, total, size_p = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.POINTER(ctypes.c_size_t)
         function("ggml_backend_dev_memory", None, ctypes.c_void_p, size_p, size_p)(self.handle, free, total)
-        return free.value if total.value else None
+        return Memory(free.value, total.value) if total.value else None
 
 
 def device_at(handle: int) -> Device:
     name = function("ggml_backend_dev_name", ctypes.c_char_p, ctypes.c_void_p)(handle)
     kind = function("ggml_backend_dev_type", ctypes.c_int, ctypes.c_void_p)(handle)
-    return Device(name.decode(), kind in _DEVICE_TYPES_GPU, handle)
+    return Device(
+        name.decode(), kind in (_DISCRETE_GPU, _INTEGRATED_GPU, _JOINED_GPUS), handle, kind == _INTEGRATED_GPU
+    )
 
 
 def devices() -> list[Device]:
     start()
     get = function("ggml_backend_dev_get", ctypes.c_void_p, ctypes.c_size_t)
     return [device_at(get(i)) for i in range(function("ggml_backend_dev_count", ctypes.c_size_t)())]
+
+
+def default_gpus() -> list[Device]:
+    """This machine's GPUs that llama.cpp uses when none is named: each discrete card once, or else the integrated."""
+    gpus = [device for device in devices() if device.is_gpu and device.backend_name() != "RPC"]
+    cards: dict[bytes | int, Device] = {}
+    for gpu in gpus:
+        if not gpu.is_integrated:
+            cards.setdefault(gpu.card_id() or gpu.handle, gpu)
+    return list(cards.values()) or [gpu for gpu in gpus if gpu.backend_name() == gpus[0].backend_name()]

@@ -11,6 +11,7 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.errors import ModelError
 
 _MOST_LAYERS = 512  # llama.cpp's limit
+_SPLIT_MODES = ("none", "layer", "row", "tensor")  # in llama.cpp's order
 _EXPERTS = r"\.ffn_(gate|up|gate_up|down)_(ch)?exps"
 
 
@@ -26,6 +27,8 @@ class Offload:
     # A regular expression for tensors' names, and their device. The first that matches wins, also over the above.
     overrides: tuple[tuple[str, str], ...] = ()
     load_mode: str = "auto"
+    # One of _SPLIT_MODES. With "row" and "tensor", every GPU has a share of every layer.
+    split_mode: str = "layer"
 
 
 class _Override(ctypes.Structure):
@@ -36,7 +39,8 @@ def chosen_gpus(offload: Offload) -> list[library.Device]:
     """The GPUs that --device names, or else all. Raises ModelError for a name that this build lacks."""
     available = library.devices()
     if not offload.devices:
-        return [device for device in available if device.is_gpu]
+        gpus = [device for device in available if device.is_gpu]
+        return (library.default_gpus() or gpus) if offload.split_mode == "tensor" else gpus
     by_name = {device.name.lower(): device for device in available}
     names = [name for name in offload.devices if name.lower() != "none"]
     for name in names:
@@ -69,8 +73,10 @@ def model_params(offload: Offload) -> Any:
     params.n_gpu_layers = -1 if offload.gpu_layers is None else offload.gpu_layers
     params.load_mode = LOAD_MODES.index(offload.load_mode) - 1
     # Both lists end in a null. Their fields are bare addresses, so the structure has to keep the arrays alive.
-    if offload.devices:
-        gpus = chosen_gpus(offload)
+    gpus = chosen_gpus(offload)
+    if gpus:
+        params.split_mode = _SPLIT_MODES.index(offload.split_mode)
+    if offload.devices or offload.split_mode == "tensor":  # for that, llama.cpp would take a BLAS library for a device
         params.device_list = (ctypes.c_void_p * (len(gpus) + 1))(*(gpu.handle for gpu in gpus))
         params.devices = ctypes.addressof(params.device_list)
     if overrides := _overrides(offload):

@@ -31,6 +31,8 @@ class ContextShape:
     # For batches of several tokens. None: as `threads`.
     batch_threads: int | None = None
     flash_attention: bool = True
+    # If not, the state stays in RAM.
+    kv_offload: bool = True
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -52,14 +54,19 @@ def _check(weights: Weights, shape: ContextShape) -> None:
         )
     if shape.flash_attention:
         return
+    if weights.offload.split_mode == "tensor" and weights.gpus:
+        raise ModelError("--split-mode tensor needs --flash-attn on")
     if "q" in shape.type_v:
         raise ModelError(f"--cache-type-v {shape.type_v} needs --flash-attn on")
     if "q" in shape.type_k and any(width % _QUANT_BLOCK for width in weights.key_widths()):
         raise ModelError(f"--cache-type-k {shape.type_k} needs heads whose width is a multiple of {_QUANT_BLOCK}")
 
 
-def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> Any:
-    """Makes a llama.cpp context. With a `target` context, the new one runs the model's MTP head for it."""
+def open_context(weights: Weights, shape: ContextShape, target: Any = None, *, watcher: Any = None) -> Any:
+    """Makes a llama.cpp context. With a `target` context, the new one runs the model's MTP head for it.
+
+    A `watcher` is called with each node of each graph that the context computes.
+    """
     _check(weights, shape)
     params = llama_cpp.llama_context_default_params()
     if target:
@@ -75,6 +82,9 @@ def open_context(weights: Weights, shape: ContextShape, target: Any = None) -> A
     params.flash_attn_type = (
         llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED if shape.flash_attention else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     )
+    if watcher:
+        params.cb_eval = watcher
+    params.offload_kqv = shape.kv_offload
     weights.rope.apply(params)
     params.kv_unified = True  # copying a range of cells needs it
     params.swa_full = False

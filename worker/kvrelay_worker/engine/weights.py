@@ -13,7 +13,7 @@ from typing import Any
 import llama_cpp
 
 from kvrelay_worker.engine import library
-from kvrelay_worker.engine.offload import Offload, model_params
+from kvrelay_worker.engine.offload import Offload, chosen_gpus, model_params
 from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.errors import ModelError
@@ -89,6 +89,8 @@ class Weights:
         )
         # Those that llama.cpp uses, in the order of a tensor split. Even one with no layer computes large batches.
         self.devices = [library.device_at(get(self.handle, i)) for i in range(count(self.handle))]
+        if self.offload.split_mode == "tensor":  # llama.cpp shows them as one
+            self.devices = chosen_gpus(self.offload)
         self.gpus = [] if self.offload.gpu_layers == 0 else [device.name for device in self.devices]
         # As --gpu-layers counts them: with the output.
         self.layers = self._number("block_count") + 1

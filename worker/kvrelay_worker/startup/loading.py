@@ -9,8 +9,10 @@ from pathlib import Path
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.config.engine import ALL_LAYERS
+from kvrelay_worker.engine.attention import gpus_without_flash_attention
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.estimate import Estimator
+from kvrelay_worker.engine.fit import DEFAULT_SLOTS
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.offload import Offload
 from kvrelay_worker.engine.rope import Rope
@@ -39,6 +41,7 @@ def _offload(config: WorkerConfig) -> Offload:
         ALL_LAYERS if config.cpu_moe else config.n_cpu_moe or 0,
         tuple((pattern, device) for pattern, _, device in rules),
         config.load_mode or load_mode,
+        config.split_mode,
     )
 
 
@@ -58,12 +61,13 @@ def _rope(config: WorkerConfig) -> Rope:
 
 
 def _options(config: WorkerConfig, weights: Weights) -> EngineOptions:
-    contexts = config.slots if config.exact else 1
+    slots = config.slots or DEFAULT_SLOTS
+    contexts = slots if config.exact else 1
     if config.ctx and config.ctx < 2 * contexts:
-        share = f"with --exact each of {config.slots} slots gets a share of " if config.exact else ""
+        share = f"with --exact each of {slots} slots gets a share of " if config.exact else ""
         raise ModelError(f"{share}--ctx {config.ctx}: too few tokens")
     options = EngineOptions(
-        config.slots,
+        slots,
         config.threads,
         weights.trained_tokens * contexts if config.ctx == 0 else config.ctx,
         config.cache_type_k,
@@ -74,11 +78,12 @@ def _options(config: WorkerConfig, weights: Weights) -> EngineOptions:
         config.ubatch_size,
         config.threads_batch,
         config.flash_attn == "on",
+        config.kv_offload,
     )
-    slot_tokens = lay_out(weights, options).slot_tokens
+    tokens = lay_out(weights, options).context_tokens
     if config.ctx is None and config.fit == "on":
-        slot_tokens = max(slot_tokens, min(config.fit_ctx, weights.trained_tokens))
-    return dataclasses.replace(options, ctx=slot_tokens * contexts)
+        tokens = max(tokens, min(config.fit_ctx, weights.trained_tokens))
+    return dataclasses.replace(options, ctx=tokens * contexts)
 
 
 def load_engine(
@@ -98,13 +103,21 @@ def load_engine(
             cause = "--device names none" if config.device else "this build of llama.cpp finds none"
             log.warning("a GPU was asked for, but %s: running on the CPU", cause)
         options = _options(config, dry)
-        if config.fit == "on":
+        if config.fit == "on" and config.split_mode != "row":  # llama.cpp counts split rows on one GPU
             others = [*beside, *(adapter.path for adapter in adapters)]
             with contextlib.closing(Estimator(files.paths, dry, others, mtp=mtp)) as estimator:
                 offload, options = fitting.settle(config, estimator, options)
         dry.close()
         digest = models.weights_digest(files)
         weights = Weights(files.paths, offload, mtp=mtp, rope=rope, adapters=adapters)
+        if lacking := gpus_without_flash_attention(weights, lay_out(weights, options).shape):
+            log.warning(
+                "%s cannot run flash attention on this model with K %s and V %s, so attention runs on the CPU, slowly: "
+                "try other cache types, or --flash-attn off",
+                ",".join(lacking),
+                options.type_k,
+                options.type_v,
+            )
         try:
             engine = make_engine(weights, digest, options)
         except EngineError as error:
