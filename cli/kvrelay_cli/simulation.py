@@ -10,14 +10,18 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_cli.bench.samples import Sample
 from kvrelay_cli.bench.workloads import Shape
+from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pace import Line, Pace, slack_s
 from kvrelay_common.pages import PAGE_TOKENS
-from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
-from kvrelay_coordinator.core.placement.need import Need
-from kvrelay_coordinator.core.placement.planner import Policy
-from kvrelay_coordinator.core.placement.queue import Placement, Queue, Ticket
+from kvrelay_coordinator.core.lifecycle.attempt import Abort, Phase, Side
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.lifecycle.recovery import Recovery
+from kvrelay_coordinator.core.placement.policy import Policy
+from kvrelay_coordinator.core.placement.queue import Place, Queue
+from kvrelay_coordinator.core.placement.tickets import Order, Placement, Ticket
 
 # The shape of prefill cost, as measured for a small model on a CPU: the depth at which a token's time has doubled,
 # in chunks of a tile or more and in smaller ones, and how much more a small chunk's token costs at the start.
@@ -26,7 +30,7 @@ _LARGE_DOUBLING_TOKENS, _SMALL_DOUBLING_TOKENS, _SMALL_CHUNK_COST = 1700, 450, 1
 
 @dataclass(frozen=True)
 class Machine:
-    """Speeds are for prompts of `prompt_tokens`."""
+    """A simulated worker's speeds and room. The speeds are for prompts of `prompt_tokens`."""
 
     prefill_tokens_per_s: float
     step_tokens_per_s: float
@@ -55,15 +59,15 @@ def report_of(machine: Machine, name: str, role: str) -> wpb.WatchResponse:
 
 @dataclass(eq=False)
 class _Request:
-    ticket: Ticket
     sample: Sample
+    recovery: Recovery = field(default_factory=lambda: Recovery(max_failures=1))
     done_tokens: int = 0
 
 
 @dataclass(eq=False)
 class _Worker:
     pace: Pace
-    reading: list[Placement] = field(default_factory=list)
+    prefills: list[Placement] = field(default_factory=list)
     streams: list[Placement] = field(default_factory=list)
     busy: bool = False
 
@@ -83,19 +87,18 @@ class Simulation:
             view.update(report)
         self._workers = {view: _Worker(view.pace) for view in directory.views}
         self._queue, self._policy, self._link_bytes_per_s = Queue(directory, policy, 0), policy, link_bytes_per_s
-        self._pin = Pin("simulated", "simulated", machines[0].cells, 1)
+        self._binding = Binding("simulated", "simulated", machines[0].cells, 1)
         self._now_s, self._numbers = 0.0, itertools.count()
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._link_free_s: dict[_Worker, float] = {}
-        self._requests: dict[int, _Request] = {}
-        self._unsent: list[Need] = []
+        self._requests: dict[Order, _Request] = {}
+        self._unsent: list[Demand] = []
 
     def run(self, shape: Shape, seed: int = 0) -> list[Sample]:
         rng = random.Random(seed)
         for number in range(shape.requests):
-            self._unsent.append(
-                Need(self._pin, PromptKeys([number] * shape.prompt_tokens, ""), rng.randint(*shape.output_tokens))
-            )
+            prompt = PromptKeys([number] * shape.prompt_tokens, "")
+            self._unsent.append(Demand(self._binding, prompt, rng.randint(*shape.output_tokens)))
         for _ in range(shape.clients):
             self._send_next()
         while self._events:
@@ -109,24 +112,30 @@ class Simulation:
 
     def _send_next(self) -> None:
         if self._unsent:
-            ticket = Ticket((next(self._numbers), 0), self._unsent.pop())
-            self._requests[id(ticket.need)] = _Request(ticket, Sample(self._now_s))
-            self._queue.add(ticket)
+            ticket = Ticket(Order(next(self._numbers), 0), self._unsent.pop())
+            self._requests[ticket.order] = _Request(Sample(self._now_s))
+            self._queue.add(ticket, self._now_s)
             self._dispatch()
 
+    def _move(self, placement: Placement) -> None:
+        ticket, recovery = placement.ticket, self._requests[placement.ticket.order].recovery
+        self._workers[placement.plan.prefill].prefills.remove(placement)
+        recovery.after(Abort(Fault(Reason.REBALANCED), Side.DECODE, Phase.PREFILLING), placement.plan, 0, self._now_s)
+        self._queue.free(placement)
+        self._queue.add(Ticket(ticket.order, ticket.demand, recovery.history), self._now_s)
+
     def _dispatch(self) -> None:
-        if moving := self._queue.to_move(self._now_s):
-            self._workers[moving.prefiller].reading.remove(moving)
-            self._queue.free(moving)
-            self._queue.add(self._requests[id(moving.need)].ticket)
-        for ticket, placement in self._queue.dispatch(self._now_s):
-            assert placement is not None
+        for move in self._queue.rebalance(self._now_s):
+            self._move(move.placement)
+        for action in self._queue.dispatch(self._now_s):
+            assert isinstance(action, Place)
+            ticket, placement = action
             # A prompt that moved keeps its whole pages.
-            placement.advance(self._requests[id(ticket.need)].done_tokens // PAGE_TOKENS * PAGE_TOKENS)
-            placement.move = lambda: None
-            self._workers[placement.prefiller].reading.append(placement)
+            placement.advance(self._requests[ticket.order].done_tokens // PAGE_TOKENS * PAGE_TOKENS)
+            placement.is_movable = True
+            self._workers[placement.plan.prefill].prefills.append(placement)
         for worker in self._workers.values():
-            if not worker.busy and (worker.reading or worker.streams):
+            if not worker.busy and (worker.prefills or worker.streams):
                 self._round(worker)
 
     def _round(self, worker: _Worker) -> None:
@@ -141,27 +150,27 @@ class Simulation:
         self._after(round_s, ended)
 
     def _chunk(self, worker: _Worker, round_s: float) -> None:
-        if not worker.reading:
+        if not worker.prefills:
             worker.busy = False
             return
-        placement = min(worker.reading, key=lambda p: p.need.prompt.n_tokens - p.done_tokens)
-        start, n_prompt = placement.done_tokens, placement.need.prompt.n_tokens
+        placement = min(worker.prefills, key=lambda p: p.n_prompt - p.done_tokens)
+        start, n_prompt = placement.done_tokens, placement.n_prompt
         count = min(PAGE_TOKENS, n_prompt - start)
         if worker.streams:
             count = worker.pace.chunk_within(slack_s(self._policy.max_gap_s, round_s), start, count)
 
         def ended() -> None:
             worker.busy = False
-            if placement not in worker.reading:
+            if placement not in worker.prefills:
                 return
             placement.advance(start + count)
-            self._requests[id(placement.need)].done_tokens = start + count
-            if placement.plan.prefill:
+            self._requests[placement.ticket.order].done_tokens = start + count
+            if placement.plan.hands_off:
                 sending_s = worker.pace.state_bytes(count) / self._link_bytes_per_s
                 self._link_free_s[worker] = max(self._link_free_s.get(worker, 0), self._now_s) + sending_s
             if start + count == n_prompt:
-                worker.reading.remove(placement)
-                delay_s = self._link_free_s[worker] - self._now_s if placement.plan.prefill else 0
+                worker.prefills.remove(placement)
+                delay_s = self._link_free_s[worker] - self._now_s if placement.plan.hands_off else 0
                 self._after(delay_s, lambda: self._begin_stream(placement))
 
         self._after(worker.pace.chunk_s(start, count), ended)
@@ -174,10 +183,10 @@ class Simulation:
         self._token(decoder, placement)
 
     def _token(self, worker: _Worker, placement: Placement) -> None:
-        sample = self._requests[id(placement.need)].sample
+        sample = self._requests[placement.ticket.order].sample
         sample.arrivals_s.append(self._now_s)
         sample.tokens += 1
-        if sample.tokens == placement.need.max_tokens:
+        if sample.tokens == placement.ticket.demand.max_tokens:
             worker.streams.remove(placement)
             self._queue.free(placement)
             self._after(0, self._send_next)

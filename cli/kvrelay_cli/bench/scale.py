@@ -17,12 +17,13 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceS
 from kvrelay_cli.simulation import Machine, report_of
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import Listener
-from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
-from kvrelay_coordinator.core.placement.need import Need
-from kvrelay_coordinator.core.placement.planner import Policy
-from kvrelay_coordinator.core.placement.queue import Queue, Ticket
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.placement.policies.auto import Auto
+from kvrelay_coordinator.core.placement.queue import Queue
+from kvrelay_coordinator.core.placement.tickets import Order, Ticket
 
 _MACHINE = Machine(prefill_tokens_per_s=2000, step_tokens_per_s=50, slots=128, cells=1 << 26)
 # Slow enough that no reader falls behind, so every token is a message of its own: the coordinator's worst case.
@@ -88,12 +89,12 @@ def _plan_ms(workers: int) -> float:
     directory = Directory([f"worker-{index}" for index in range(workers)])
     for index, view in enumerate(directory.views):
         view.update(report_of(_MACHINE, view.address, "decode" if index % 2 else "prefill"))
-    queue, view, times_s = Queue(directory, Policy("auto", 0.25), 30), directory.views[0], []
-    pin = Pin(view.model, view.weights, _MACHINE.cells, 1)
+    queue, view, times_s = Queue(directory, Auto(0.25), 30), directory.views[0], []
+    binding = Binding(view.model, view.weights, _MACHINE.cells, 1)
     for number in range(2 * workers):
-        ticket = Ticket((number, 0), Need(pin, PromptKeys([number] * 2048, ""), 128))
+        ticket = Ticket(Order(number, 0), Demand(binding, PromptKeys([number] * 2048, ""), 128))
         started_s = time.perf_counter()
-        queue.add(ticket)
+        queue.add(ticket, 0)
         queue.dispatch(0)
         times_s.append(time.perf_counter() - started_s)
     return 1000 * statistics.median(times_s)

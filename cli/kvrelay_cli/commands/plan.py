@@ -13,7 +13,7 @@ from kvrelay_cli.bench.samples import medians, summarize
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_cli.simulation import Machine, Simulation
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.placement.planner import Policy
+from kvrelay_coordinator.core.placement.policies import POLICIES
 
 _SEEDS = 5
 # A split has to win by more than the simulation can be trusted for.
@@ -41,15 +41,16 @@ def _layouts(machines: list[Machine]) -> list[tuple[list[str], bool]]:
 def _simulate(machines: list[Machine], shape: Shape, gap_s: float, link_bytes_per_s: float) -> list[dict[str, Any]]:
     rows = []
     for roles, pinned in _layouts(machines):
-        policy = Policy("local" if roles[0] == "both" else "auto", gap_s)
+        route = "local" if roles[0] == "both" else "auto"
+        policy = POLICIES[route](gap_s)
         runs = [
             Simulation(machines, roles, policy, link_bytes_per_s, pinned).run(shape, seed) for seed in range(_SEEDS)
         ]
-        rows.append({"roles": roles, "pinned": pinned, "route": policy.route, **medians(list(map(summarize, runs)))})
+        rows.append({"roles": roles, "pinned": pinned, "route": route, **medians(list(map(summarize, runs)))})
     return rows
 
 
-@click.command("plan")
+@options.command("plan")
 @options.flag(
     "--machine",
     "One machine: its prefill tokens/s, its decode tokens/s for one stream, and what each further stream adds to a "

@@ -2,41 +2,20 @@
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.core.cluster.workers import Claim, WorkerView
 from kvrelay_coordinator.core.placement.queue import Queue
-from kvrelay_coordinator.observe.record import Record
+from kvrelay_coordinator.observe.observer import MAX_REQUESTS, Observer
+from kvrelay_coordinator.observe.rows import Json, describe_request
 
-if TYPE_CHECKING:
-    from kvrelay_coordinator.observe.observer import Observer
-
-Json = dict[str, Any]
-
-# Of those that run, and again of those that have ended.
-MAX_REQUESTS = 100
-_MAX_LANES = 4
 _WORKER_FIELDS = (
     *("id", "address", "role", "state", "model", "backend", "slots", "slots_busy", "cells", "cells_used"),
     *("cache_bytes", "disk_cache_bytes", "resets"),
 )
 _LINK_FIELDS = ("sender", "receiver", "address", "state", "bytes_per_s", "detail")
 _PACE_TOKENS = 512
-
-
-def describe_request(record: Record, summary: Mapping[str, str | float], now_s: float) -> Json:
-    """Each lane is one choice's phases: name, worker, and start and end in ms from the request's start."""
-
-    def offset_ms(at_s: float) -> float:
-        return round((at_s - record.started_s) * 1000, 2)
-
-    lanes = [
-        [(span.phase, span.worker, offset_ms(span.start_s), offset_ms(span.end_s)) for span in tracer.spans(now_s)]
-        for tracer in itertools.islice(record.tracers.values(), _MAX_LANES)
-    ]
-    return {"id": record.request_id, "started": record.started_unix_s, **summary, "lanes": lanes}
 
 
 def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[Claim]) -> Json:
@@ -49,7 +28,8 @@ def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[C
     }
 
 
-def describe(status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Queue, observer: "Observer") -> Json:
+def describe(status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Queue, observer: Observer) -> Json:
+    """The page's data."""
     now_s, metrics = time.monotonic(), observer.metrics
     # The oldest are the ones at work; the rest wait behind them.
     running = itertools.islice(observer.running, MAX_REQUESTS)

@@ -11,6 +11,7 @@ from kvrelay import errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.faults import Reason
 from kvrelay_common.metrics import WAIT_BUCKETS_S, Flow, counter, gauge, new_registry
+from kvrelay_coordinator.core.lifecycle.timeline import PHASES
 from kvrelay_coordinator.observe.record import OK, Record
 
 _ERRORS = (
@@ -24,7 +25,6 @@ _ERRORS = (
     errors.AttemptsExhaustedError,
     errors.KvrelayError,
 )
-_PHASES = ("tokenize", "queue", "prefill", "transfer", "decode")
 _STATES = ("ready", "loading", "draining", "stuck", "unreachable")
 # By the trace's field.
 _TOTALS = {
@@ -54,6 +54,8 @@ class Meters:
 
 
 class Metrics:
+    """The registry behind /metrics. Requests feed it as they end, and the fleet is read at each scrape."""
+
     def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
         self._status = status
         self.registry = registry = new_registry(self._read)
@@ -81,7 +83,7 @@ class Metrics:
             self._start_outcomes(model)
             for metric in (self._duration, *self._totals.values()):
                 metric.labels(model)
-            for phase in _PHASES:
+            for phase in PHASES:
                 self._phases.labels(model, phase)
             routes = {route: self._first_token.labels(model, route) for route in ("local", "remote")}
             self._meters[model] = Meters(Flow(), routes)
@@ -103,7 +105,7 @@ class Metrics:
                 if trace.attempts and (amount := getattr(trace, field)):
                     metric.labels(model).inc(amount)
                     self.totals[field] += amount
-            for phase in _PHASES if tracer.is_finished else ():
+            for phase in PHASES if tracer.is_finished else ():
                 if phase != "transfer" or trace.transfer_ms:
                     self._phases.labels(model, phase).observe(getattr(trace, f"{phase}_ms") / 1000)
 

@@ -1,41 +1,83 @@
 """What is known of one request, from its first byte to its outcome."""
 
+import itertools
+import math
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from kvrelay.errors import KvrelayError
+from kvrelay_coordinator.core.lifecycle.timeline import Span, Timeline
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
 
 OK = "ok"
+# The timeline of the request that the running task is preparing.
+preparing: ContextVar[Timeline | None] = ContextVar("preparing", default=None)
+
+
+@contextmanager
+def waiting_for_worker() -> Iterator[None]:
+    """Counts the block as "queue" for the request that is being prepared."""
+    if timeline := preparing.get():
+        timeline.enter("queue", "", time.monotonic())
+    yield
+    # A wait that fails ends the request, in this phase.
+    if timeline:
+        timeline.enter("tokenize", "", time.monotonic())
 
 
 @dataclass(eq=False)
 class Record:
+    """The counts, times and outcome of a request. It holds nothing of the request's body."""
+
     api: str
     # The W3C headers by which a caller's trace goes on here.
-    trace_headers: dict[str, str]
+    trace_headers: dict[str, str] = field(default_factory=dict)
     request_id: str = field(default_factory=lambda: secrets.token_hex(12))
-    started_s: float = field(default_factory=time.monotonic)
     started_unix_s: float = field(default_factory=time.time)
+    # Until the request is admitted. From there each job has its own.
+    timeline: Timeline = field(default_factory=lambda: Timeline(time.monotonic()))
     # The cluster's name for the model, never the client's.
     model: str = ""
-    # By choice. Empty until the request is admitted.
+    # By job. Empty until the request is admitted.
     tracers: dict[int, Tracer] = field(default_factory=dict)
     # OK, or an error's code. Empty while the request runs.
     outcome: str = ""
     ended_s: float | None = None
 
+    @property
+    def started_s(self) -> float:
+        return self.timeline.started_s
+
     def fail(self, error: KvrelayError) -> None:
-        """Only the code is kept, since a message may quote the request."""
+        """Sets the outcome. Only the error's code is kept, since its message may quote the request."""
         self.outcome = error.code
 
     def total(self, name: str) -> int:
         """One of the traces' counts, over all choices."""
         return sum(getattr(tracer.trace, name) for tracer in self.tracers.values())
 
+    def _longest_timeline(self) -> Timeline:
+        """That of the job which ends last. Its last phase is taken to go on until the client has everything."""
+        last = max(self.tracers.values(), key=lambda tracer: tracer.finished_s or math.inf, default=None)
+        return last.timeline if last else self.timeline
+
+    def lanes(self, now_s: float, most: int) -> dict[int, list[Span]]:
+        """The phases of the first jobs, by their index. A request that has no jobs yet has one lane."""
+        end_s, longest = self.ended_s or now_s, self._longest_timeline()
+        return {
+            index: tracer.timeline.spans(end_s if tracer.timeline is longest else tracer.finished_s or end_s)
+            for index, tracer in itertools.islice(self.tracers.items(), most)
+        } or {0: longest.spans(end_s)}
+
     def summary(self, now_s: float) -> dict[str, str | float]:
-        """Counts are over all choices. The route and the times of phases are the first one's."""
+        """The request's log line. Counts are over all choices, and the route and first token are the first one's.
+
+        The phases are those of the choice that ends last, so they add up to `total_ms`.
+        """
         summary: dict[str, str | float] = {"outcome": self.outcome, "api": self.api, "model": self.model}
         if first := next(iter(self.tracers.values()), None):
             trace, tracers = first.trace, self.tracers.values()
@@ -47,6 +89,7 @@ class Record:
             summary |= {name: self.total(name) for name in ("attempts", "prompt_tokens", "cached_tokens")}
             summary["generated_tokens"] = sum(tracer.n_generated for tracer in tracers)
             summary |= {name: self.total(name) for name in ("state_bytes", "drafted", "accepted")}
-            for name in ("queue_ms", "prefill_ms", "transfer_ms", "first_token_ms", "decode_ms"):
-                summary[name] = round(getattr(trace, name), 1)
-        return summary | {"total_ms": round(((self.ended_s or now_s) - self.started_s) * 1000, 1)}
+            summary["first_token_ms"] = round(trace.first_token_ms, 1)
+        end_s = self.ended_s or now_s
+        times_ms = self._longest_timeline().spent_ms(end_s) | {"total_ms": (end_s - self.started_s) * 1000}
+        return summary | {name: round(time_ms, 1) for name, time_ms in times_ms.items()}

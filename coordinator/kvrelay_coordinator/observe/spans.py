@@ -48,6 +48,8 @@ def _exporter(over_http: bool) -> SpanExporter:
 
 
 class Spans:
+    """Exports ended requests by OTLP, from a thread of its own."""
+
     def __init__(self, *, over_http: bool) -> None:
         ours = Resource.create({SERVICE_NAME: "kvrelay", SERVICE_VERSION: version("kvrelay")})
         self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
@@ -61,7 +63,7 @@ class Spans:
         await asyncio.to_thread(flushing.join, _FLUSH_S)
 
     def send(self, record: Record, summary: Mapping[str, str | float]) -> str:
-        """Returns the trace's id, if it is sampled."""
+        """Queues the request's spans for export. Returns the trace's id, or nothing if it is not sampled."""
         assert record.ended_s is not None
 
         def unix_ns(at_s: float) -> int:
@@ -77,11 +79,12 @@ class Spans:
             root.set_attribute("error.type", record.outcome)
             root.set_status(trace.StatusCode.ERROR, record.outcome)
         parent = trace.set_span_in_context(root)
-        for index, tracer in itertools.islice(record.tracers.items(), _MAX_CHOICES):
-            for phase, worker, start_s, end_s in tracer.spans(record.ended_s):
+        for index, spans in record.lanes(record.ended_s, _MAX_CHOICES).items():
+            for phase, worker, start_s, end_s in spans:
                 span = self._tracer.start_span(phase, parent, start_time=unix_ns(start_s))
                 span.set_attributes({"kvrelay.choice": index, **({"kvrelay.worker": worker} if worker else {})})
                 span.end(unix_ns(end_s))
+        for index, tracer in itertools.islice(record.tracers.items(), _MAX_CHOICES):
             for fallback, at_s in zip(tracer.trace.fallbacks, tracer.fallbacks_s, strict=True):
                 about = {"kvrelay.reason": fallback.reason, "kvrelay.worker": fallback.worker}
                 root.add_event("fallback", {"kvrelay.choice": index, **about}, unix_ns(at_s))

@@ -1,10 +1,8 @@
 """The record of one choice: the tokens accepted so far and the text made of them. It outlives every attempt."""
 
-import logging
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,26 +11,16 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
-from kvrelay_common.logs import fields
 from kvrelay_common.pages import as_tokens
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
-from kvrelay_coordinator.core.cluster.workers import WorkerView
-from kvrelay_coordinator.core.lifecycle.tracing import Tracer
+from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.window import Window
-from kvrelay_coordinator.core.placement.need import Need
+from kvrelay_coordinator.core.placement.tickets import Placement
 from kvrelay_coordinator.observe.metrics import Meters
 from kvrelay_coordinator.output import Transcript
+from kvrelay_coordinator.requests.job import Job, Request
 from kvrelay_coordinator.requests.outbox import Outbox
 from kvrelay_coordinator.requests.preparer import Prepared
-
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class Counters:
-    requests: int = 0
-    handoffs: int = 0
-    fallbacks: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -41,68 +29,67 @@ class Admitted:
 
     request: pb.GenerateRequest
     started: pb.Started
-    started_s: float
     outbox: Outbox
-    counters: Counters
     meters: Meters
     window: Window | None
+    # Choices for each prompt.
+    n: int
 
 
-class Choice:
-    def __init__(self, admitted: Admitted, index: int, need: Need, prepared: Prepared, n: int) -> None:
-        self.admitted, self.index, self.need, self._n = admitted, index, need, n
-        self._prepared, self._images, self._prompt = prepared.response, prepared.images, need.prompt
+class Choice(Job):
+    """One answer of a request. Each attempt goes on from the tokens that it has accepted."""
+
+    def __init__(self, owner: Request, index: int, demand: Demand, admitted: Admitted, prepared: Prepared) -> None:
+        super().__init__(owner, index, demand)
+        self.admitted = admitted
+        self._prepared, self._images, self._prompt = prepared.response, prepared.images, demand.prompt
         request = admitted.request
-        tools = request.prompts[index // n].chat.tools
-        self._transcript = Transcript(
-            self._prepared.output, request.stop, tools, f"{admitted.started.request_id}-{index}"
-        )
+        tools = request.prompts[index // admitted.n].chat.tools
+        self._transcript = Transcript(self._prepared.output, request.stop, tools, f"{self.request_id}-{index}")
         self._accepted: list[int] = []
-        self.tracer = Tracer(need.prompt.n_tokens, admitted.started_s, time.monotonic())
-        self.finished = False
         if admitted.window:
-            self.tracer.trace.dropped_tokens = need.prompt.n_tokens - len(admitted.window.fit(need.prompt.tokens))
+            self.tracer.trace.dropped_tokens = self._prompt.n_tokens - len(admitted.window.fit(self._prompt.tokens))
         self._flow, self._tokens_s = admitted.meters.flow, 0.0
 
-    def fit_window(self) -> None:
-        """Before an attempt: if the tokens so far have outgrown the window, what is left of them is the new prompt."""
-        need, window = self.need, self.admitted.window
-        if not window or need.prompt.n_tokens + need.accepted_tokens - need.covered_tokens <= window.size:
+    @property
+    def accepted_tokens(self) -> int:
+        return len(self._accepted)
+
+    def renew_demand(self) -> None:
+        """Brings the demand up to the accepted tokens. If they outgrow the window, what fits is the new prompt."""
+        demand, window, n_accepted = self.demand, self.admitted.window, self.accepted_tokens
+        self.demand = replace(demand, accepted_tokens=n_accepted)
+        if not window or demand.prompt.n_tokens + n_accepted - demand.covered_tokens <= window.size:
             return
         tokens = np.concatenate([self._prompt.tokens, as_tokens(self._accepted)])
-        need.prompt, need.covered_tokens = PromptKeys(window.fit(tokens), need.prompt.salt), need.accepted_tokens
-        need.warm.clear()
-        if need.prompt.tokens.min() >= 0:
-            need.projector, self._images = "", []
-        self.fall_back(Fault(Reason.WINDOW_REBUILT, f"from {need.prompt.n_tokens} of {len(tokens)} tokens"), "")
+        prompt = PromptKeys(window.fit(tokens), demand.prompt.salt)
+        self.demand = replace(self.demand, prompt=prompt, covered_tokens=n_accepted)
+        if prompt.tokens.min() >= 0:
+            self.demand, self._images = replace(self.demand, projector=""), []
+        self.fall_back(Fault(Reason.WINDOW_REBUILT, f"from {prompt.n_tokens} of {len(tokens)} tokens"), "")
 
-    def work(self, coordinator_id: str, reader: WorkerView) -> wpb.Work:
-        return wpb.Work(
-            request_id=self.admitted.started.request_id,
-            coordinator_id=coordinator_id,
-            fingerprint=reader.fingerprint,
-            kin=reader.report.kin,
-            cache_salt=self.need.prompt.salt,
-            prompt=self.need.prompt.tokens.tolist(),
-            images=self._images,
-            cold=self.need.cold,
-            last_turn_tokens=self._prepared.last_turn_tokens if self.need.prompt is self._prompt else 0,
-        )
+    def work(self, placement: Placement) -> wpb.Work:
+        work = super().work(placement)
+        work.images.extend(self._images)
+        if self.demand.prompt is self._prompt:
+            work.last_turn_tokens = self._prepared.last_turn_tokens
+        return work
 
     def opening(self, work: wpb.Work, *, local: bool) -> wpb.DecodeOpen:
+        """The first message of an attempt's Decode call."""
         request, window, tail = self.admitted.request, self.admitted.window, self._prompt.tokens[-REPEAT_WINDOW_TOKENS:]
         opening = wpb.DecodeOpen(
             work=work,
             accepted=self._accepted,
             sampling=self._prepared.sampling,
             # Within its prompt, so that a prompt gets the same answers alone as in a list.
-            choice=self.index % self._n,
-            max_tokens=self.need.max_tokens,
+            choice=self.index % self.admitted.n,
+            max_tokens=self.demand.max_tokens,
             logprobs=request.logprobs if request.HasField("logprobs") else None,
             grammar=self._prepared.grammar,
             local=local,
             window=pb.Window(size=window.size, keep=window.keep) if window else None,
-            covered_tokens=self.need.covered_tokens,
+            covered_tokens=self.demand.covered_tokens,
             prompt_tail=tail[tail >= 0].tolist(),
             reasoning_limit=self._prepared.reasoning_limit if self._prepared.HasField("reasoning_limit") else None,
         )
@@ -119,7 +106,7 @@ class Choice:
                 )
 
     def accept(self, tokens: Sequence[wpb.Token]) -> None:
-        """Tokens after the end of the answer are dropped."""
+        """Adds verified tokens to the answer and sends them on. Any that come after its end are dropped."""
         outbox, flow, tracer = self.admitted.outbox, self._flow, self.tracer
         if tokens:
             now_s = time.monotonic()
@@ -141,33 +128,19 @@ class Choice:
                 called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
                 delta.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else reason
                 delta.trace.CopyFrom(tracer.finished(time.monotonic()))
-                self.finished = True
                 outbox.close_choice()
                 return
 
     def _add(self, token: wpb.Token, delta: pb.Delta) -> pb.FinishReason.ValueType:
         self._accepted.append(token.id)
-        self.need.accepted_tokens += 1
         delta.tokens.append(token.id)
         if self._transcript.feed(token, delta) or token.end:
             return pb.FINISH_REASON_STOP
-        at_limit = self.need.accepted_tokens >= self.need.max_tokens
+        at_limit = len(self._accepted) >= self.demand.max_tokens
         return pb.FINISH_REASON_LENGTH if at_limit else pb.FINISH_REASON_UNSPECIFIED
 
-    def report(self, phase: str, done_tokens: int = 0) -> None:
+    def report(self, phase: str, done_tokens: int = 0, cached_tokens: int = 0) -> None:
         if self.admitted.request.progress:
-            total = self.need.prompt.n_tokens
-            progress = pb.Progress(choice=self.index, phase=phase, done_tokens=done_tokens, total_tokens=total)
+            progress = pb.Progress(choice=self.index, phase=phase, total_tokens=self.demand.prompt.n_tokens)
+            progress.done_tokens, progress.cached_tokens = done_tokens, cached_tokens
             self.admitted.outbox.progress(progress)
-
-    def fall_back(self, fault: Fault, worker: str) -> None:
-        """No fallback is silent: each goes to the trace, the log and a counter."""
-        self.tracer.fallback(fault, worker, time.monotonic())
-        self.admitted.counters.fallbacks[fault.reason] += 1
-        # A grammar's error may quote the request.
-        told = fault.reason if fault.reason is Reason.GRAMMAR_FAILED else fault
-        level = logging.INFO if fault.reason in (Reason.REBALANCED, Reason.WINDOW_REBUILT) else logging.WARNING
-        request_id, extra = self.admitted.started.request_id, fields(fallback=fault.reason)
-        log.log(
-            level, "request %s, choice %d, worker %s: %s", request_id, self.index, worker or "none", told, extra=extra
-        )

@@ -1,4 +1,4 @@
-"""The I/O of one attempt: it feeds the workers' events to the core's Attempt, and carries out its actions."""
+"""The I/O of a choice's attempt: it feeds the workers' events to the core's Attempt, and carries out its actions."""
 
 import asyncio
 import time
@@ -23,11 +23,10 @@ from kvrelay_coordinator.core.lifecycle.attempt import (
     Release,
     Side,
 )
-from kvrelay_coordinator.core.lifecycle.recovery import Recovery
-from kvrelay_coordinator.core.placement.queue import Placement
-from kvrelay_coordinator.fleet.fleet import Connection, Fleet, WorkerLostError, describe
+from kvrelay_coordinator.core.lifecycle.plan import Plan
+from kvrelay_coordinator.core.placement.tickets import Placement
+from kvrelay_coordinator.fleet.fleet import Connection, WorkerLostError, describe
 from kvrelay_coordinator.requests.choice import Choice
-from kvrelay_coordinator.requests.dispatcher import Dispatcher
 
 Event = TypeVar("Event")
 
@@ -36,23 +35,27 @@ _LOST = {Side.PREFILL: Reason.PREFILL_LOST, Side.DECODE: Reason.DECODE_LOST}
 
 
 class Driver:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, choice: Choice, placement: Placement) -> None:
-        self._fleet, self._dispatcher, self._choice, self._placement = fleet, dispatcher, choice, placement
-        self._plan = plan = placement.plan
-        self._decode = fleet.connections[plan.decode.address]
-        self._work = choice.work(fleet.coordinator_id, plan.reader)
-        self._work.source_address = plan.source.peer_address if plan.source else ""
-        self._work.max_gap_s = dispatcher.policy.max_gap_s
-        expected = Expected.of(choice.need.prompt, plan.reader.fingerprint)
-        self._attempt = Attempt(expected, remote=plan.prefill is not None, may_go_local=plan.may_go_local)
+    """Holds the Decode call of one attempt, and its Prefill call if it hands off."""
+
+    def __init__(self, choice: Choice, placement: Placement) -> None:
+        self._choice, self._placement, plan = choice, placement, placement.plan
+        self._fleet, self._dispatcher = choice.services.fleet, choice.services.dispatcher
+        self._decode = self._fleet.connections[plan.decode.address]
+        self._work = choice.work(placement)
+        expected = Expected.of(choice.demand.prompt, plan.prefill.fingerprint)
+        self._attempt = Attempt(expected, remote=plan.hands_off, may_go_local=plan.may_go_local)
         self._commands: asyncio.Queue[wpb.DecodeRequest | None] = asyncio.Queue()
         self._outcome: asyncio.Future[Abort | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
-        self._released = self._handed_off = False
+        self._released = False
+
+    @property
+    def _plan(self) -> Plan:
+        return self._placement.plan
 
     async def run(self) -> Abort | None:
-        """Returns None when the choice is finished. Either way, and when cancelled, both workers are let go."""
-        opening = self._choice.opening(self._work, local=self._plan.prefill is None)
+        """Returns what ended the attempt, or None if the choice is finished. It lets both workers go in any case."""
+        opening = self._choice.opening(self._work, local=not self._plan.hands_off)
         if not self._plan.may_go_local:
             del opening.work.images[:]
         self._commands.put_nowait(wpb.DecodeRequest(open=opening))
@@ -69,8 +72,6 @@ class Driver:
             if abort and abort.needs_reset:
                 with suppress(WorkerLostError, grpc.aio.AioRpcError):  # the end of the lease resets the slot too
                     await self._decode.ask(self._decode.stub.ResetSlot(wpb.ResetSlotRequest(lease=self._attempt.lease)))
-            if not abort:
-                Recovery.succeeded(self._plan, handed_off=self._handed_off)
             if not abort or abort.fault.reason is not Reason.DECODE_LOST:
                 # Closing in order lets a Commit arrive, and tells us when the slot is free.
                 self._commands.put_nowait(None)
@@ -112,7 +113,6 @@ class Driver:
             lost(describe(error))
 
     async def _prefill(self, grant: wpb.Grant) -> None:
-        assert self._plan.prefill is not None
         worker = self._fleet.connections[self._plan.prefill.address]
         request = wpb.PrefillRequest(work=self._work, decode_address=self._plan.decode.peer_address, grant=grant)
         call = worker.stub.Prefill(request)
@@ -132,8 +132,8 @@ class Driver:
             return
         kind = event.WhichOneof("event")
         if kind == "grant":
-            self._choice.tracer.granted(self._plan, self._choice.need.prompt.n_tokens, time.monotonic())
-            self._placement.move = self._move
+            self._choice.tracer.granted(self._plan, self._placement.n_prompt, time.monotonic())
+            self._dispatcher.allow_move(self._placement, self._move)
             if self._plan.fallback:
                 self._choice.fall_back(self._plan.fallback, self._plan.decode.id)
         elif kind == "progress":
@@ -151,11 +151,11 @@ class Driver:
         elif kind == "sent":
             self._choice.tracer.sent(event.sent)
         elif kind == "fallback":
-            self._on_fallback(event.fallback, self._placement.prefiller)
+            self._on_fallback(event.fallback, self._plan.prefill)
         self._act(self._attempt.on_prefill(event))
 
     def _move(self) -> None:
-        detail = f"another worker will finish the prompt sooner than {self._placement.prefiller.id}"
+        detail = f"another worker will finish the prompt sooner than {self._plan.prefill.id}"
         self._act(self._attempt.on_fault(Side.DECODE, Fault(Reason.REBALANCED, detail)))
 
     def _on_fallback(self, fallback: wpb.Fault, worker: WorkerView) -> None:
@@ -166,8 +166,8 @@ class Driver:
     def _on_progress(self, side: Side, progress: wpb.PrefillProgress) -> None:
         done_tokens = self._choice.tracer.progress(side, progress, time.monotonic())
         if done_tokens is not None:
-            self._choice.report("prefill", done_tokens)
-            self._placement.advance(done_tokens)
+            self._choice.report("prefill", done_tokens, progress.cached_tokens)
+            self._dispatcher.queue.advance(self._placement, done_tokens)
             self._dispatcher.dispatch()
 
     def _act(self, actions: list[Action]) -> None:
@@ -181,13 +181,12 @@ class Driver:
             elif isinstance(action, Commit):
                 self._commands.put_nowait(wpb.DecodeRequest(commit=wpb.Commit()))
                 self._choice.tracer.verified(action.receipt, time.monotonic())
-                self._choice.admitted.counters.handoffs += 1
-                self._handed_off = True
+                self._choice.services.counters.handoffs += 1
             elif isinstance(action, PrefillHere):
                 self._commands.put_nowait(wpb.DecodeRequest(prefill_here=wpb.PrefillHere()))
-                self._choice.fall_back(action.because, self._placement.prefiller.id)
-                self._choice.tracer.went_local(time.monotonic())
+                self._choice.fall_back(action.because, self._plan.prefill.id)
                 self._placement.go_local()
+                self._choice.tracer.routed(self._plan, time.monotonic())
             else:
                 self._spawn(self._prefill(action.grant))
 
@@ -199,8 +198,8 @@ class Driver:
             self._dispatcher.queue.prefilled(self._placement, whole=True)
             self._dispatcher.dispatch()
         choice.accept(release.tokens)
-        self._placement.decode_claim.cells = choice.need.n_tokens
-        if choice.finished:
+        self._placement.decode_claim.cells = choice.demand.tokens_held(choice.accepted_tokens)
+        if choice.tracer.is_finished:
             self._attempt.finish()
             self._outcome.set_result(None)
         elif choice.admitted.outbox.is_full:

@@ -1,8 +1,10 @@
 """The events of one request on their way to its client. A reader that is behind gets fewer and larger deltas."""
 
 import asyncio
+import copy
 from collections import deque
 
+from kvrelay.errors import KvrelayError
 from kvrelay.v1 import inference_pb2 as pb
 
 # Both count tokens and their logprobs alike.
@@ -11,6 +13,8 @@ _MAX_UNREAD_ITEMS = 1 << 18
 
 
 class Outbox:
+    """Choices write into it, and the request's front reads from it."""
+
     def __init__(self, open_choices: int, items_per_token: int) -> None:
         self._open_choices = open_choices
         self._delta_tokens = max(_MAX_DELTA_ITEMS // items_per_token, 1)
@@ -18,7 +22,7 @@ class Outbox:
         self._events: deque[pb.GenerateResponse] = deque()
         self._growing: dict[int, pb.GenerateResponse] = {}
         self._progress: dict[int, pb.GenerateResponse] = {}
-        self._error: BaseException | None = None
+        self._error: KvrelayError | None = None
         self._readable = asyncio.Event()
         self.drained = asyncio.Event()
 
@@ -41,7 +45,7 @@ class Outbox:
         return event.delta
 
     def progress(self, progress: pb.Progress) -> None:
-        """Replaces an unread one."""
+        """Adds a progress event, or replaces the choice's unread one."""
         if event := self._progress.get(progress.choice):
             event.progress.CopyFrom(progress)
         else:
@@ -50,16 +54,17 @@ class Outbox:
     def close_choice(self) -> None:
         self._open_choices -= 1
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: KvrelayError) -> None:
         self._error = self._error or error
         self._readable.set()
 
     async def get(self) -> pb.GenerateResponse | None:
-        """None is the end. An error comes after the events before it. Cancelling a wait loses nothing."""
+        """The next event, or None at the end. An error comes after the events before it. Cancelling loses nothing."""
         while not self._events:
             self.drained.set()
             if self._error:
-                raise self._error
+                # The traceback of an error that stayed here would keep the reader's frames, and so its request.
+                raise copy.copy(self._error)
             if not self._open_choices:
                 return None
             self._readable.clear()

@@ -1,81 +1,93 @@
-"""Sees one choice through to its end, attempt after attempt."""
+"""Sees one job through to its end: queue, attempt, recovery, and round again."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 
 import grpc
-from tenacity import AsyncRetrying, retry_if_result, wait_random_exponential
 
+from kvrelay.errors import UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.faults import Reason
 from kvrelay_coordinator.core.cluster.workers import WorkerView
-from kvrelay_coordinator.core.lifecycle.attempt import Phase, Side
+from kvrelay_coordinator.core.lifecycle.attempt import Abort, Phase
 from kvrelay_coordinator.core.lifecycle.recovery import Recovery
-from kvrelay_coordinator.core.placement.queue import Placement, Ticket
-from kvrelay_coordinator.fleet.fleet import Connection, Fleet, WorkerLostError
-from kvrelay_coordinator.requests.choice import Choice
-from kvrelay_coordinator.requests.dispatcher import Dispatcher
-from kvrelay_coordinator.requests.driver import Driver
+from kvrelay_coordinator.core.placement.tickets import Order, Placement, Ticket
+from kvrelay_coordinator.fleet.fleet import Connection, WorkerLostError
+from kvrelay_coordinator.requests.dispatcher import Placing
+from kvrelay_coordinator.requests.job import Job
 
 # Enough to spread out the streams that one death interrupts together.
-_JITTER = wait_random_exponential(multiplier=0.01, max=0.2)
+_JITTER_S = 0.02
 
 
 class Runner:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, choice: Choice, number: int, max_failures: int) -> None:
+    """The one attempt loop, for every kind of job."""
+
+    def __init__(self, job: Job, order: Order) -> None:
         """Joins the queue at once, so that admission can see whether there was room."""
-        self._fleet, self._dispatcher, self.choice = fleet, dispatcher, choice
-        self._ticket = Ticket((number, choice.index), choice.need)
-        self._recovery = Recovery(choice.need, max_failures)
-        self._placing: asyncio.Future[Placement] | None = dispatcher.enqueue(self._ticket)
+        self.job, self._order, self._dispatcher = job, order, job.services.dispatcher
+        self._recovery = Recovery(job.services.config.max_failures)
+        self._placing: Placing | None = None
+        job.tracer.admitted(time.monotonic())
+        self._join_queue()
 
     @property
     def is_queued(self) -> bool:
         return self._placing is not None and not self._placing.done()
+
+    async def run(self) -> None:
+        """Returns when the job is done, or raises its error. Call `leave_queue` after cancelling it."""
+        while abort := await self._attempt(await self._placed()):
+            await self.job.before_retry(abort)
+            await asyncio.sleep(random.uniform(0, _JITTER_S))
+            self._join_queue()
+            self._dispatcher.dispatch()
 
     def leave_queue(self) -> None:
         if self._placing:
             self._dispatcher.abandon(self._ticket, self._placing)
             self._placing = None
 
-    async def run(self) -> None:
-        """Ends by Recovery's limit, or when the request's deadline cancels it. Call `leave_queue` afterwards."""
-        await AsyncRetrying(retry=retry_if_result(lambda finished: not finished), wait=_JITTER)(self._attempt)
+    def _join_queue(self) -> None:
+        self._ticket = Ticket(self._order, self.job.demand, self._recovery.history)
+        self._placing = self._dispatcher.enqueue(self._ticket)
 
-    async def _attempt(self) -> bool:
-        choice, dispatcher = self.choice, self._dispatcher
-        if self._placing is None:
-            self._placing = dispatcher.enqueue(self._ticket)
-            dispatcher.dispatch()
+    async def _placed(self) -> Placement:
+        assert self._placing is not None
         if self.is_queued:
-            choice.report("queued")
+            self.job.report("queued")
         placement = await self._placing
         self._placing = None
-        try:
-            abort = await Driver(self._fleet, dispatcher, choice, placement).run()
-            if abort is None:
-                return True
-            plan = placement.plan
-            if abort.phase is not Phase.LEASING:
-                choice.tracer.interrupted(time.monotonic())
-                choice.fall_back(abort.fault, (plan.decode if abort.side is Side.DECODE else placement.prefiller).id)
-                choice.report("recovering")
-            must_evict = self._recovery.after(abort, plan, time.monotonic())
-        finally:
-            dispatcher.free(placement)
-        if must_evict:
-            await asyncio.gather(*(self._evict(worker, plan.reader) for worker in self._fleet.connections.values()))
-        if abort.fault.reason is Reason.SLOW_READER:
-            await choice.admitted.outbox.drained.wait()
-        choice.fit_window()
-        return False
+        if placement is None:
+            wait_s = self.job.services.config.worker_wait
+            raise UnavailableError(f"no worker could serve {self.job.demand.binding.model} for {wait_s:g} s")
+        return placement
 
-    async def _evict(self, worker: Connection, reader: WorkerView) -> None:
-        need = self.choice.need
-        if need.pin.reaches(worker.view):
-            fingerprints = {worker.view.fingerprint, reader.fingerprint}
-            keys = [key for fingerprint in fingerprints for key in need.prompt.under(fingerprint).pages]
+    async def _attempt(self, placement: Placement) -> Abort | None:
+        job = self.job
+        try:
+            abort = await job.attempt(placement)
+            if abort is None:
+                self._recovery.succeeded(placement.plan)
+                return None
+            job.tracer.queued(time.monotonic())
+            if abort.phase is not Phase.LEASING:
+                job.fall_back(abort.fault, placement.plan.worker(abort.side).id)
+                job.report("recovering")
+            must_evict = self._recovery.after(abort, placement.plan, job.accepted_tokens, time.monotonic())
+        finally:
+            self._dispatcher.free(placement)
+        if must_evict:
+            workers = job.services.fleet.connections.values()
+            await asyncio.gather(*(self._evict(worker, placement.plan.prefill) for worker in workers))
+        return abort
+
+    async def _evict(self, worker: Connection, prefill: WorkerView) -> None:
+        demand = self.job.demand
+        if demand.binding.reaches(worker.view):
+            fingerprints = {worker.view.fingerprint, prefill.fingerprint}
+            keys = [key for fingerprint in fingerprints for key in demand.prompt.under(fingerprint).pages]
             # A worker that misses this finds the same fault itself, and evicts the pages then.
             with suppress(WorkerLostError, grpc.aio.AioRpcError):
                 await worker.ask(worker.stub.Evict(wpb.EvictRequest(keys=keys)))

@@ -4,13 +4,14 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.core.cluster import catalog
 from kvrelay_coordinator.core.placement.queue import Queue
 from kvrelay_coordinator.fleet.fleet import Fleet
-from kvrelay_coordinator.requests.choice import Counters
+from kvrelay_coordinator.requests.job import Counters
 
 
-def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, admitting: int) -> pb.GetStatusResponse:
+def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, n_preparing: int) -> pb.GetStatusResponse:
+    """`n_preparing` counts the jobs that are admitted and not in the queue yet."""
     response = pb.GetStatusResponse(
         mismatches=catalog.mismatches(fleet.views),
-        queued=len(queue.waiting) + admitting,
+        queued=len(queue.waiting) + n_preparing,
         running=len(queue.running),
         requests=counters.requests,
         handoffs=counters.handoffs,

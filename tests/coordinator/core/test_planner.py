@@ -2,112 +2,80 @@
 
 import pytest
 
+from coordinator.core.fleets import AUTO, CPU, demand, fleet, hold, plan, queue_prompts, report, run_streams
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_cli.bench.samples import summarize
 from kvrelay_cli.bench.workloads import Shape
-from kvrelay_cli.simulation import Machine, Simulation, report_of
+from kvrelay_cli.simulation import Machine, Simulation
 from kvrelay_common.limits import MAX_INDEXED_PAGES
-from kvrelay_coordinator.core.cluster.catalog import Pin
-from kvrelay_coordinator.core.cluster.directory import Directory
-from kvrelay_coordinator.core.cluster.prompt import PromptKeys
-from kvrelay_coordinator.core.cluster.workers import Backoff, Claim
-from kvrelay_coordinator.core.placement.need import Need
-from kvrelay_coordinator.core.placement.planner import Policy, Wait
-from kvrelay_coordinator.core.placement.queue import Queue, Ticket
-
-CPU = Machine(360, 85, state_token_bytes=23_000, prompt_tokens=768)
-AUTO = Policy("auto", 0.25)
-PIN = Pin("simulated", "simulated", CPU.cells, 1)
+from kvrelay_coordinator.core.cluster.workers import Backoff
+from kvrelay_coordinator.core.lifecycle.history import History
+from kvrelay_coordinator.core.lifecycle.plan import RouteReason
+from kvrelay_coordinator.core.placement.planner import NoRoom, NoWorker, Planner
+from kvrelay_coordinator.core.placement.policies.local import Local
+from kvrelay_coordinator.core.placement.policies.remote import Remote
+from kvrelay_coordinator.core.placement.queue import Move, Queue
+from kvrelay_coordinator.core.placement.tickets import Order, Ticket
 
 
-def fleet(*roles, pinned=False, machines=None):
-    directory = Directory([f"{role}-{index}" for index, role in enumerate(roles)])
-    for view, role, machine in zip(directory.views, roles, machines or [CPU] * len(roles), strict=True):
-        report = report_of(machine, view.address, role)
-        report.pinned = report.caches = pinned
-        view.update(report)
-    return directory
-
-
-def need(n_tokens, first=0):
-    return Need(PIN, PromptKeys([first, *range(n_tokens - 1)], ""), 128)
-
-
-def chosen(directory, wanted, now_s=0):
-    plan = directory.plan(wanted, AUTO, now_s)
-    return plan.prefill and plan.prefill.address, plan.decode.address, plan.reason
-
-
-def hold(view, wanted, n_tokens):
-    keys = wanted.prompt.under(view.fingerprint)
-    pages = [wpb.CachedPage(key=key) for key in keys.boundaries[1 : n_tokens // 256 + 1]]
-    if n_tokens % 256:
-        parent = keys.boundaries[n_tokens // 256]
-        pages.append(wpb.CachedPage(key=keys.short(n_tokens), parent=parent, short_tokens=n_tokens % 256))
-    view.index.update(wpb.WatchResponse(pages_added=pages))
-
-
-def queue_prompts(view, count):
-    view.claims.update(Claim(2000, False, range(2000)) for _ in range(count))
-
-
-def run_streams(view, count):
-    view.claims.update(Claim(100, True) for _ in range(count))
+def chosen(directory, wanted, now_s=0, **history):
+    made = plan(directory, wanted, now_s=now_s, **history)
+    return made.prefill.address if made.hands_off else None, made.decode.address, made.reason
 
 
 def test_an_idle_pair_hands_off_long_prompts_only():
     pair = fleet("prefill", "decode")
-    assert chosen(pair, need(2000)) == ("prefill-0", "decode-1", "prefill_role")
-    assert chosen(pair, need(50)) == (None, "decode-1", "short_prompt")
+    assert chosen(pair, demand(2000)) == ("prefill-0", "decode-1", "prefill_role")
+    assert chosen(pair, demand(50)) == (None, "decode-1", "short_prompt")
 
 
 @pytest.mark.parametrize(("pinned", "expected"), [(False, "local_is_sooner"), (True, "pinned_roles")])
 def test_an_idle_decode_worker_reads_while_the_prefill_worker_has_a_queue(pinned, expected):
     pair = fleet("prefill", "decode", pinned=pinned)
     queue_prompts(pair.views[0], 2)
-    assert chosen(pair, need(2000))[2] == expected
+    assert chosen(pair, demand(2000))[2] == expected
 
 
 @pytest.mark.parametrize(("pinned", "expected"), [(False, "prefill-0"), (True, "decode-1")])
 def test_an_idle_prefill_worker_decodes_while_the_decode_worker_is_crowded(pinned, expected):
     pair = fleet("prefill", "decode", pinned=pinned)
     run_streams(pair.views[1], 5)
-    assert chosen(pair, need(50))[1] == expected
+    assert chosen(pair, demand(50))[1] == expected
 
 
 def test_load_is_spread_over_equal_workers():
-    queue = Queue(fleet("prefill", "prefill", "decode", "decode"), Policy("remote", 0.25), 30)
+    queue = Queue(fleet("prefill", "prefill", "decode", "decode"), Remote(0.25), 30)
     for number in range(4):
-        queue.add(Ticket((number, 0), need(600, first=number)))
+        queue.add(Ticket(Order(number, 0), demand(600, first=number)), 0)
     plans = [placement.plan for _, placement in queue.dispatch(0)]
-    assert [plan.prefill.address for plan in plans] == ["prefill-0", "prefill-1"] * 2
-    assert [plan.decode.address for plan in plans] == ["decode-2", "decode-3"] * 2
+    assert [made.prefill.address for made in plans] == ["prefill-0", "prefill-1"] * 2
+    assert [made.decode.address for made in plans] == ["decode-2", "decode-3"] * 2
 
 
 def test_a_slow_link_keeps_the_prompt_local():
     pair = fleet("prefill", "decode")
     pair.views[0].report.link_bytes_per_s["decode-1"] = 1e6
-    assert chosen(pair, need(2000))[2] == "local_is_sooner"
+    assert chosen(pair, demand(2000))[2] == "local_is_sooner"
 
 
 def test_the_faster_prefill_worker_is_chosen_until_it_has_a_queue():
     three = fleet("prefill", "prefill", "decode", machines=[CPU, Machine(900, 85, prompt_tokens=768), CPU])
-    assert chosen(three, need(2000))[0] == "prefill-1"
+    assert chosen(three, demand(2000))[0] == "prefill-1"
     queue_prompts(three.views[1], 3)
-    assert chosen(three, need(2000))[0] == "prefill-0"
+    assert chosen(three, demand(2000))[0] == "prefill-0"
 
 
 def test_overlap_is_weighed_against_load():
-    two, wanted = fleet("decode", "decode"), need(2264)
+    two, wanted = fleet("decode", "decode"), demand(2264)
     hold(two.views[1], wanted, 2200)
     assert chosen(two, wanted) == (None, "decode-1", "cached")
     run_streams(two.views[1], 6)
-    plan = two.plan(wanted, AUTO, 0)
-    assert (plan.decode.address, plan.source.address, plan.cached_tokens) == ("decode-0", "decode-1", 2200)
+    made = plan(two, wanted)
+    assert (made.decode.address, made.source.address, made.cached_tokens) == ("decode-0", "decode-1", 2200)
 
 
 def test_among_a_thousand_workers_the_one_with_the_prefix_is_found():
-    many, wanted = fleet(*["decode"] * 1000), need(2100)
+    many, wanted = fleet(*["decode"] * 1000), demand(2100)
     hold(many.views[777], wanted, 2048)
     assert chosen(many, wanted) == (None, "decode-777", "cached")
 
@@ -123,26 +91,25 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
     queue_prompts(pair.views[0], 1)
     queue_prompts(pair.views[1], 4)
     queue = Queue(pair, AUTO, 30)
-    queue.add(Ticket((0, 0), need(2000)))
+    queue.add(Ticket(Order(0, 0), wanted := demand(2000)), 0)
     ((_, placement),) = queue.dispatch(0)
-    placement.move = lambda: None
-    assert (placement.prefiller.address, queue.to_move(0)) == ("prefill-0", None)
+    placement.is_movable = True
+    assert (placement.plan.prefill.address, queue.rebalance(0)) == ("prefill-0", [])
     pair.views[1].claims = {placement.decode_claim}
-    assert (queue.to_move(0), queue.to_move(0)) == (placement, None)
+    assert (queue.rebalance(0), queue.rebalance(0)) == ([Move(placement)], [])
 
     # The new worker refuses at first. For a while, that does not send the prompt back.
     queue.free(placement)
     pair.views[1].full_until_s = 10
-    assert pair.plan(placement.need, AUTO, 1) is Wait.FOR_ROOM
-    assert chosen(pair, placement.need, 3)[1] == "prefill-0"
+    moved = {"moved_from": "prefill-0", "moving_until_s": 2}
+    assert isinstance(plan(pair, wanted, now_s=1, **moved), NoRoom)
+    assert chosen(pair, wanted, 3, **moved)[1] == "prefill-0"
 
 
-@pytest.mark.parametrize(("left", "reader"), [("decode-1", "prefill-0"), ("prefill-0", "decode-1")])
-def test_a_moved_prefill_says_so_and_blames_no_worker(left, reader):
-    wanted = need(2000)
-    wanted.moved_from, wanted.moving_until_s = left, 2
-    plan = fleet("prefill", "decode").plan(wanted, AUTO, 0)
-    assert (plan.reader.address, plan.reason, plan.fallback) == (reader, "moved", None)
+@pytest.mark.parametrize(("left", "prefill"), [("decode-1", "prefill-0"), ("prefill-0", "decode-1")])
+def test_a_moved_prefill_says_so_and_blames_no_worker(left, prefill):
+    made = plan(fleet("prefill", "decode"), demand(2000), moved_from=left, moving_until_s=2)
+    assert (made.prefill.address, made.reason, made.fallback) == (prefill, "moved", None)
 
 
 def test_a_failing_worker_is_backed_off_and_probed_back_in():
@@ -150,7 +117,7 @@ def test_a_failing_worker_is_backed_off_and_probed_back_in():
     run_streams(two.views[1], 3)
     for _ in range(3):
         two.views[0].backoff.failed(10)
-    assert [chosen(two, need(50), now_s)[1] for now_s in (10.4, 10.6)] == ["decode-1", "decode-0"]
+    assert [chosen(two, demand(50), now_s)[1] for now_s in (10.4, 10.6)] == ["decode-1", "decode-0"]
     two.views[0].backoff.failed(10.6)
     assert two.views[0].backoff == Backoff(4, 11.6)
 
@@ -168,18 +135,18 @@ def test_in_simulation_auto_beats_a_fixed_pair_and_keeps_the_budget():
 def test_images_go_to_a_worker_with_the_projector():
     directory = fleet("prefill", "decode")
     prefill, decode = directory.views
-    wanted = need(50)
-    wanted.projector = prefill.report.projector = "p"
+    wanted = demand(50, projector="p")
+    report(prefill, projector="p")
     assert chosen(directory, wanted) == ("prefill-0", "decode-1", "needs_projector")
-    assert not directory.plan(wanted, AUTO, 0).may_go_local
+    assert not plan(directory, wanted).may_go_local
     queue_prompts(prefill, 8)
-    assert directory.plan(wanted, AUTO, 0) is Wait.FOR_ROOM
+    assert isinstance(plan(directory, wanted), NoRoom)
     prefill.claims.clear()
-    wanted.local_only = prefill.report.pinned = True
-    assert chosen(directory, wanted) == (None, "prefill-0", "only_reader")
+    report(prefill, pinned=True)
+    assert chosen(directory, wanted, handoffs_failed=True) == (None, "prefill-0", "only_reader")
     prefill.lost()
-    assert directory.plan(wanted, AUTO, 0) is Wait.FOR_WORKER
-    decode.report.projector = "p"
+    assert isinstance(plan(directory, wanted), NoWorker)
+    report(decode, projector="p")
     assert chosen(directory, wanted)[:2] == (None, "decode-1")
 
 
@@ -187,10 +154,45 @@ def test_a_cap_keeps_long_prompts_off_a_slow_worker_even_while_it_is_idle():
     directory = fleet("prefill", "decode")
     prefill, decode = directory.views
     queue_prompts(prefill, 4)
-    assert chosen(directory, need(2000)) == (None, "decode-1", "local_is_sooner")
-    decode.report.max_prefill_tokens = 1000
-    assert chosen(directory, need(2000)) == ("prefill-0", "decode-1", "prefill_cap")
-    prefill.report.pinned = True
-    assert directory.plan(need(2000), Policy("local", 0.25), 0).decode is decode
-    hold(decode, wanted := need(2000), 1536)  # what counts is the rest
+    assert chosen(directory, demand(2000)) == (None, "decode-1", "local_is_sooner")
+    report(decode, max_prefill_tokens=1000)
+    assert chosen(directory, demand(2000)) == ("prefill-0", "decode-1", "prefill_cap")
+    report(prefill, pinned=True)
+    assert plan(directory, demand(2000), Local(0.25)).decode is decode
+    hold(decode, wanted := demand(2000), 1536)  # what counts is the rest
     assert chosen(directory, wanted)[:2] == (None, "decode-1")
+
+
+@pytest.mark.parametrize("policy", [AUTO, Remote(0.25)])
+def test_two_prefill_workers_among_many_get_every_long_prompt(policy):
+    directory = fleet(*["prefill"] * 2, *["decode"] * 38, pinned=True)
+    for view in directory.views[2:]:
+        report(view, max_prefill_tokens=500)
+    planner = Planner(directory, policy)
+    plans = [planner.plan(demand(2000, first), History(), {}, 0) for first in range(200)]
+    assert {(made.prefill.role, made.decode.role, made.fallback) for made in plans} == {("prefill", "decode", None)}
+
+
+@pytest.mark.parametrize("policy", [AUTO, Remote(0.25)])
+def test_a_pinned_decode_worker_prefills_only_when_no_prefill_worker_is_up(policy):
+    pair = fleet("prefill", "decode", pinned=True)
+    assert not plan(pair, demand(2000), policy).may_go_local
+    queue_prompts(pair.views[0], 8)
+    assert isinstance(plan(pair, demand(2000), policy), NoRoom)
+    pair.views[0].lost()
+    made = plan(pair, demand(2000), policy)
+    assert (made.prefill.address, made.fallback.reason) == ("decode-1", "prefill_unavailable")
+
+
+def test_a_request_may_remember_a_worker_that_has_left():
+    directory = fleet(*["both"] * 40)
+    directory.hide(directory.views[0])
+    made = Planner(directory, AUTO).plan(demand(300), History(resend_from="both-0"), {"both-0": 256}, 0)
+    assert made.decode in directory.views
+
+
+def test_the_released_route_reasons_keep_their_values():
+    released = """short_prompt cached handoff_is_sooner prefill_role spares_streams local_is_sooner
+        route_remote route_local pinned_roles named moved needs_projector prefill_cap only_reader no_prefill_worker
+        no_decode_worker handoffs_failed decode_workers_busier"""
+    assert set(released.split()) <= set(RouteReason)

@@ -1,57 +1,79 @@
-"""All the workers, and a way to plan among a few of them when there are very many."""
+"""All the workers, arranged so that placement need not look at each of them."""
 
-import itertools
-import random
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterable, Sequence
 
+from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_coordinator.core.cluster.index import Holders
-from kvrelay_coordinator.core.cluster.workers import WorkerView
-from kvrelay_coordinator.core.placement.need import Need
-from kvrelay_coordinator.core.placement.planner import Plan, Policy, Wait, plan
+from kvrelay_coordinator.core.cluster.prompt import Keys
+from kvrelay_coordinator.core.cluster.workers import Profile, WorkerView
 
-# The best of a few random workers is nearly as good as the best of all.
-_SAMPLE_WORKERS = 16
-_HOLDERS = 4
+# Workers with one profile, ready or not. It is never empty, so its first worker can stand for it.
+Group = list[WorkerView]
 
 
 class Directory:
+    """Finds workers by their address, by their profile, and by the pages that they have cached."""
+
     def __init__(self, addresses: Sequence[str]) -> None:
-        self._holders: Holders = {}
         self.views: list[WorkerView] = []
+        # Grows whenever the groups or the size classes may have changed.
+        self.revision = 0
+        self._holders: Holders = {}
         self._by_address: dict[str, WorkerView] = {}
-        self._random = random.Random(0)
+        self._groups: list[Group] = []
+        self._limits: list[int] = []
+        self._arranged_revision = 0
         for address in addresses:
             self.add(address)
 
     def add(self, address: str) -> WorkerView:
-        self.show(view := WorkerView(address, self._holders))
+        self.show(view := WorkerView(address, self._holders, self._revise))
         return view
 
     def show(self, view: WorkerView) -> None:
         self.views.append(view)
         self._by_address[view.address] = view
+        self._revise()
 
     def hide(self, view: WorkerView) -> None:
-        """Leaves no trace of the worker. A request may still remember its address."""
+        """Removes the worker. A request may still remember its address."""
         view.lost()
         if self._by_address.pop(view.address, None):
             self.views.remove(view)
         for other in self.views:
             other.link_backoffs.pop(view.address, None)
+        self._revise()
 
-    def plan(self, need: Need, policy: Policy, now_s: float) -> Plan | Wait:
-        if len(self.views) > _SAMPLE_WORKERS + _HOLDERS:
-            chosen = plan(need, self._shortlist(need), policy, now_s)
-            if isinstance(chosen, Plan) and not chosen.fallback and chosen.reason != "only_reader":
-                return chosen
-        return plan(need, self.views, policy, now_s)
+    def find(self, addresses: Iterable[str]) -> list[WorkerView]:
+        """The workers at these addresses, less those that have left."""
+        return [self._by_address[address] for address in addresses if address in self._by_address]
 
-    def _shortlist(self, need: Need) -> list[WorkerView]:
-        sample = self._random.sample(self.views, _SAMPLE_WORKERS)
-        addresses = [*need.warm, *filter(None, [need.resend_from])]
-        for fingerprint in {view.fingerprint for view in sample if need.pin.covers(view)}:
-            keys = need.prompt.under(fingerprint)
-            deepest = next((key for key in reversed(keys.boundaries) if key in self._holders), None)
-            if deepest is not None:
-                addresses += itertools.islice(self._holders[deepest], _HOLDERS)
-        return list(dict.fromkeys([*filter(None, map(self._by_address.get, addresses)), *sample]))
+    def holders(self, keys: Keys) -> tuple[int, set[str]]:
+        """The longest prefix of whole pages that any worker has cached, in tokens, and the addresses that have it."""
+        for n_pages in range(keys.whole_pages, 0, -1):
+            if addresses := self._holders.get(keys.boundaries[n_pages]):
+                return n_pages * PAGE_TOKENS, addresses
+        return 0, set()
+
+    def groups(self) -> list[Group]:
+        self._arrange()
+        return self._groups
+
+    def size_class(self, n_tokens: int) -> int:
+        """A number that two lengths share if no worker's context length or prefill cap lies between them."""
+        self._arrange()
+        return bisect.bisect_left(self._limits, n_tokens)
+
+    def _revise(self) -> None:
+        self.revision += 1
+
+    def _arrange(self) -> None:
+        if self._arranged_revision == self.revision:
+            return
+        groups: dict[Profile, Group] = {}
+        for view in self.views:
+            groups.setdefault(view.profile, []).append(view)
+        self._groups = list(groups.values())
+        self._limits = sorted({view.context_tokens for view in self.views} | {p.max_prefill_tokens for p in groups})
+        self._arranged_revision = self.revision

@@ -12,6 +12,8 @@ Holders = dict[int, set[str]]
 
 
 class PageIndex:
+    """One worker's cached pages. It keeps that worker's entries in the fleet's `holders` up to date."""
+
     def __init__(self, address: str, holders: Holders) -> None:
         self._address, self._holders = address, holders
         # Oldest first. For a short page, its parent and its length.
@@ -53,7 +55,7 @@ class PageIndex:
                 del self._short_lengths[parent]
 
     def cached_tokens(self, keys: Keys) -> int:
-        """Pages that are a prefix of the prompt. The worker itself also finds one that parts from it halfway."""
+        """The length of the longest cached prefix. The worker may find more: a page that differs halfway."""
         whole = 0
         while whole < keys.whole_pages and keys.boundaries[whole + 1] in self._pages:
             whole += 1

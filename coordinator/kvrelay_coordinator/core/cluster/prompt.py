@@ -26,6 +26,8 @@ class Keys:
 
 
 class PromptKeys:
+    """A prompt's tokens and cache salt. Its keys are computed once for each fingerprint that is asked for."""
+
     def __init__(self, tokens: Sequence[int] | Tokens, salt: str) -> None:
         self.tokens, self.salt = np.array(tokens, np.int32), salt
         self.n_tokens = len(tokens)

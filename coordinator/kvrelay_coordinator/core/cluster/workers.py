@@ -1,6 +1,8 @@
 """What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
 
+from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
@@ -47,10 +49,28 @@ class Claim:
     unread: range = range(0)
 
 
+class Profile(NamedTuple):
+    """What placement's hard rules ask of a worker, but for its context length. It changes only when it restarts."""
+
+    role: str = ""
+    pinned: bool = False
+    model: str = ""
+    fingerprint: bytes = b""
+    kin: bytes = b""
+    accepts_kin: tuple[bytes, ...] = ()
+    projector: str = ""
+    max_prefill_tokens: int = 0
+    features: frozenset[int] = frozenset()
+
+
 @dataclass(eq=False)
 class WorkerView:
+    """One worker: its last report, the slots that this coordinator has claimed on it, and how it has fared."""
+
     address: str
     holders: InitVar[Holders]
+    # Called when its profile or its context length has changed.
+    on_new_profile: Callable[[], None]
     state: str = "unreachable"
     # The last report with a model in it. It outlives the worker, so that requests know what to wait for.
     report: wpb.WatchResponse = field(default_factory=wpb.WatchResponse)
@@ -64,6 +84,10 @@ class WorkerView:
     # Where other workers reach it.
     peer_address: str = ""
     pace: Pace = _UNKNOWN_PACE
+    profile: Profile = field(default_factory=Profile)
+    context_tokens: int = 0
+    # The slots that no other coordinator has taken.
+    open_slots: int = 0
 
     claims: set[Claim] = field(default_factory=set)
     index: PageIndex = field(init=False)
@@ -84,7 +108,26 @@ class WorkerView:
                 self.fingerprint = fingerprint_digest(status.fingerprint)
             self.report, self.model, self.weights = report, status.model, status.fingerprint.get("weights", "")
             self.pace = Pace.from_proto(report.pace)
+            self.open_slots = status.slots - report.foreign_slots
+        self._update_profile()
         self.index.update(report)
+
+    def _update_profile(self) -> None:
+        report = self.report
+        profile = Profile(
+            role=self.role,
+            pinned=report.pinned,
+            model=self.model,
+            fingerprint=self.fingerprint,
+            kin=report.kin,
+            accepts_kin=tuple(report.accepts_kin),
+            projector=report.projector,
+            max_prefill_tokens=report.max_prefill_tokens,
+            features=frozenset(report.features),
+        )
+        if (profile, report.context_tokens) != (self.profile, self.context_tokens):
+            self.profile, self.context_tokens = profile, report.context_tokens
+            self.on_new_profile()
 
     def lost(self) -> None:
         self.state, self.tried = "unreachable", True
@@ -114,20 +157,22 @@ class WorkerView:
         return (own_s + others_s) * slowdown, _STALL_WEIGHT * own_s * slowdown if streams else 0.0
 
     def link_bytes_per_s(self, peer: "WorkerView") -> float:
-        """Whichever end dialled has measured it."""
+        """The speed between the two workers, as measured by whichever of them dialled."""
         ours, theirs = self.report.link_bytes_per_s, peer.report.link_bytes_per_s
         return ours.get(peer.peer_address) or theirs.get(self.peer_address) or ASSUMED_LINK_BYTES_PER_S
 
     def has_room(self, cells: int, now_s: float) -> bool:
-        status = self.report.status
+        """Whether it would grant one more slot of this many cells."""
+        if len(self.claims) >= self.open_slots or now_s < self.full_until_s:
+            return False
         taken = self.report.foreign_cells + sum(claim.cells for claim in self.claims)
-        return now_s >= self.full_until_s and self.slots_taken < status.slots and taken + cells <= status.cells
+        return taken + cells <= self.report.status.cells
 
     def link_to(self, receiver: "WorkerView") -> Backoff:
         return self.link_backoffs.setdefault(receiver.address, Backoff())
 
     def takes_state_of(self, sender: "WorkerView") -> bool:
-        return sender.fingerprint == self.fingerprint or sender.report.kin in self.report.accepts_kin
+        return sender.fingerprint == self.fingerprint or sender.profile.kin in self.profile.accepts_kin
 
     def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
         link = self.link_backoffs.get(receiver.address)

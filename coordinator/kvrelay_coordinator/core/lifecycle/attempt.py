@@ -57,7 +57,7 @@ class Abort(NamedTuple):
 
     @property
     def needs_reset(self) -> bool:
-        """The slot may hold state that nobody vouches for."""
+        """Whether the slot must be reset, since it may hold state that nobody vouches for."""
         suspect = self.phase is Phase.HANDING_OFF or self.fault.reason is Reason.NON_FINITE_LOGITS
         return suspect and self.fault.reason not in (Reason.DECODE_LOST, Reason.REBALANCED, Reason.BUSY)
 
@@ -81,6 +81,7 @@ class Expected:
 
 
 def disagreement(expected: Expected, lease: bytes, manifest: wpb.StateSummary, receipt: wpb.Receipt) -> str | None:
+    """What the request, the sender's manifest and the receiver's receipt differ in, if anything."""
     if receipt.lease != lease:
         return "the receipt is for another lease"
     facts = {
@@ -101,6 +102,8 @@ def disagreement(expected: Expected, lease: bytes, manifest: wpb.StateSummary, r
 
 
 class Attempt:
+    """Takes the events of an attempt's two workers, and returns the actions that its driver is to carry out."""
+
     def __init__(self, expected: Expected, *, remote: bool, may_go_local: bool = True) -> None:
         self._expected, self._remote, self._may_go_local = expected, remote, may_go_local
         self.phase = Phase.LEASING
@@ -147,7 +150,7 @@ class Attempt:
         return []
 
     def on_fault(self, side: Side, fault: Fault) -> list[Action]:
-        """Also for faults that the caller notices: a stream that breaks, a worker that falls silent."""
+        """Takes a fault that a worker reported or the caller noticed, such as a broken stream or a silence."""
         sender_done = self.phase is not Phase.HANDING_OFF or self._manifest is not None
         if self.phase is Phase.OVER or (side is Side.PREFILL and sender_done):
             return []

@@ -7,12 +7,13 @@ import numpy as np
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.cuts import Cuts, Tokens
-from kvrelay_coordinator.core.cluster.catalog import Pin
-
-MIN_RECENT_TOKENS = 16
+from kvrelay_coordinator.config import MIN_RECENT_TOKENS
+from kvrelay_coordinator.core.cluster.catalog import Binding
 
 
 class Window(NamedTuple):
+    """A context of `size` tokens, of which the first `keep` never rotate out."""
+
     size: int
     keep: int
 
@@ -38,16 +39,18 @@ class Window(NamedTuple):
         return np.concatenate([tokens[:keep], tokens[cuts.ceil(len(tokens) - (self.size - keep)) :]])
 
 
-def window_of(asked: pb.Window, default: Window, pin: Pin) -> Window | None:
-    size = asked.size if asked.HasField("size") else min(default.size, pin.context_tokens)
+def window_of(asked: pb.Window, default: Window, binding: Binding) -> Window | None:
+    """The checked window of a request, or None if it has none."""
+    size = asked.size if asked.HasField("size") else min(default.size, binding.context_tokens)
     if not size:
         if asked.keep:
             raise InvalidRequestError("keep needs a window", field="keep")
         return None
     window = Window(size, asked.keep if asked.HasField("keep") else max(min(default.keep, size - MIN_RECENT_TOKENS), 0))
     window.check()
-    if pin.no_rotation:
-        raise InvalidRequestError(f"{pin.model} takes no window: {pin.no_rotation}", field="window")
-    if size > pin.context_tokens:
-        raise InvalidRequestError(f"window must be at most the context length, {pin.context_tokens}", field="window")
+    if binding.no_rotation:
+        raise InvalidRequestError(f"{binding.model} takes no window: {binding.no_rotation}", field="window")
+    if size > binding.context_tokens:
+        message = f"window must be at most the context length, {binding.context_tokens}"
+        raise InvalidRequestError(message, field="window")
     return window

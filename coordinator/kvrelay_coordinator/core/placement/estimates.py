@@ -1,58 +1,105 @@
-"""Predicts one request's first token on given workers, from their measured pace, queues, caches and links."""
+"""Predicts one job's first token on given workers, from their measured pace, queues, caches and links."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_coordinator.core.cluster.directory import Directory, Group
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
 from kvrelay_coordinator.core.cluster.workers import WorkerView
-from kvrelay_coordinator.core.placement.need import Need
+
+# In a fleet up to this size, placement looks at every worker.
+SMALL_FLEET = 20
+# In a larger one, it looks at this many of those that hold the prompt's longest cached prefix.
+_HOLDERS = 4
 
 
-class Reading(NamedTuple):
-    """A worker evaluating the prompt."""
+class Reuse(NamedTuple):
+    """The part of a prompt that a worker need not evaluate, and the peer that it should ask for it."""
 
-    seconds: float
-    # What it costs the streams that run there.
-    stall_s: float
-    # What it need not evaluate, and the peer that it should ask for that.
     cached_tokens: int
-    source: WorkerView | None
+    source: WorkerView | None = None
+    pull_s: float = 0.0
 
 
 class Estimates:
-    def __init__(self, need: Need, workers: Sequence[WorkerView], gap_s: float, now_s: float) -> None:
-        self._n_prompt, self._gap_s, self._now_s = need.prompt.n_tokens, gap_s, now_s
-        self._need = need
-        self.cached = {worker: need.cached_tokens(worker) for worker in workers}
+    """The estimates for one prompt at one moment. Each is made when it is first asked for."""
+
+    def __init__(self, prompt: PromptKeys, warm: Mapping[str, int], gap_s: float, now_s: float, *, cold: bool) -> None:
+        """`warm` has, by address, the tokens that a worker has just computed and may not have reported yet."""
+        self._prompt, self._warm, self._cold, self._gap_s, self._now_s = prompt, warm, cold, gap_s, now_s
+        # The workers that are known to have some of the prompt, and the one with the most first.
+        self.holders: list[WorkerView] = []
+        self._cached: dict[WorkerView, int] = {}
+        self._costs: dict[WorkerView, tuple[float, float]] = {}
+        self._reuses: dict[WorkerView, Reuse] = {}
+
+    def find_holders(self, directory: Directory, groups: Sequence[Group]) -> None:
+        """Fills `holders` from these groups."""
+        if len(directory.views) <= SMALL_FLEET:
+            workers = [worker for group in groups for worker in group]
+        else:
+            addresses = list(self._warm)
+            for fingerprint in {group[0].fingerprint for group in groups}:
+                addresses += itertools.islice(directory.holders(self._prompt.under(fingerprint))[1], _HOLDERS)
+            workers = directory.find(dict.fromkeys(addresses))
+        self.holders = [worker for worker in workers if worker.ready and self._cached_tokens(worker)]
         # On a tie a decode worker first, since it may also hold an answer that the index cannot see.
-        holders = [worker for worker, count in self.cached.items() if count]
-        self._holders = sorted(holders, key=lambda worker: (-self.cached[worker], worker.role == "prefill"))
-        self._readings: dict[WorkerView, Reading] = {}
+        self.holders.sort(key=lambda worker: (-self._cached[worker], worker.role == "prefill"))
 
-    def reading(self, reader: WorkerView) -> Reading:
-        if reader not in self._readings:
-            self._readings[reader] = self._read(reader)
-        return self._readings[reader]
+    @property
+    def least_uncached_tokens(self) -> int:
+        """What is left to evaluate for the best of the holders."""
+        return self._prompt.n_tokens - (self._cached[self.holders[0]] if self.holders else 0)
 
-    def _read(self, reader: WorkerView) -> Reading:
-        pace, cached, pull_s = reader.pace, self.cached[reader], 0.0
-        equals = (w for w in self._holders if w is not reader and w.fingerprint == reader.fingerprint)
-        source = next((w for w in equals if w.can_send_to(reader, self._now_s)), None)
-        # An equal match is worth asking too: the peer may have a checkpoint, or part of a page, that the reader lacks.
-        if source is None or self.cached[source] < cached or cached == self._n_prompt:
-            source = None
-        elif (offered := self.cached[source]) > cached:
-            pull_s = pace.state_bytes(offered - cached) / source.link_bytes_per_s(reader)
-            cached, pull_s = (offered, pull_s) if pull_s < pace.prefill_s(cached, offered) else (cached, 0.0)
-        wait_s, stall_s = reader.prefill_cost_s(cached, self._n_prompt, self._gap_s)
-        return Reading(pull_s + wait_s, stall_s, cached, source)
+    def uncached_tokens(self, worker: WorkerView) -> int:
+        return self._prompt.n_tokens - self.reuse(worker).cached_tokens
 
-    def handoff_s(self, reader: WorkerView, decode: WorkerView) -> float:
-        """Pages travel during the prefill, so only the last one shows, unless the link is the slower of the two."""
-        reading, speed = self.reading(reader), reader.link_bytes_per_s(decode)
-        # It holds another's state under that one's keys.
-        same = reader.fingerprint == decode.fingerprint
-        missing = self._n_prompt - (self.cached[decode] if same else self._need.cached_tokens(decode, reader))
-        last_page_s = reader.pace.state_bytes(min(missing, PAGE_TOKENS)) / speed
-        queued_s = max(reading.seconds - reader.pace.prefill_s(reading.cached_tokens, self._n_prompt), 0)
-        return max(reading.seconds + last_page_s, queued_s + reader.pace.state_bytes(missing) / speed)
+    def reuse(self, worker: WorkerView) -> Reuse:
+        if worker not in self._reuses:
+            self._reuses[worker] = self._find_reuse(worker)
+        return self._reuses[worker]
+
+    def prefill_cost_s(self, worker: WorkerView) -> tuple[float, float]:
+        """The time until the worker has evaluated the prompt, and what that costs the streams that run there."""
+        if worker not in self._costs:
+            reuse = self.reuse(worker)
+            wait_s, stall_s = worker.prefill_cost_s(reuse.cached_tokens, self._prompt.n_tokens, self._gap_s)
+            self._costs[worker] = reuse.pull_s + wait_s, stall_s
+        return self._costs[worker]
+
+    def first_token_s(self, prefill: WorkerView, decode: WorkerView) -> float:
+        """The prefill, and the part of a handoff that it does not hide: the last page, unless the link is slower."""
+        prefill_s, _ = self.prefill_cost_s(prefill)
+        if prefill is decode:
+            return prefill_s
+        n_prompt, pace, speed = self._prompt.n_tokens, prefill.pace, prefill.link_bytes_per_s(decode)
+        if prefill.fingerprint == decode.fingerprint:
+            missing = n_prompt - self._cached_tokens(decode)
+        else:  # it holds another's state under that one's keys
+            missing = n_prompt - self._indexed_tokens(decode, prefill.fingerprint)
+        last_page_s = pace.state_bytes(min(missing, PAGE_TOKENS)) / speed
+        queued_s = max(prefill_s - pace.prefill_s(self.reuse(prefill).cached_tokens, n_prompt), 0)
+        return max(prefill_s + last_page_s, queued_s + pace.state_bytes(missing) / speed)
+
+    def _indexed_tokens(self, worker: WorkerView, fingerprint: bytes) -> int:
+        return 0 if self._cold else worker.index.cached_tokens(self._prompt.under(fingerprint))
+
+    def _cached_tokens(self, worker: WorkerView) -> int:
+        if worker not in self._cached:
+            warm_tokens = 0 if self._cold else self._warm.get(worker.address, 0)
+            self._cached[worker] = max(self._indexed_tokens(worker, worker.fingerprint), warm_tokens)
+        return self._cached[worker]
+
+    def _find_reuse(self, worker: WorkerView) -> Reuse:
+        own = self._cached_tokens(worker)
+        equals = (w for w in self.holders if w is not worker and w.fingerprint == worker.fingerprint)
+        source = next((w for w in equals if w.can_send_to(worker, self._now_s)), None)
+        if source is None or (offered := self._cached[source]) < own or own == self._prompt.n_tokens:
+            return Reuse(own)
+        pull_s = worker.pace.state_bytes(offered - own) / source.link_bytes_per_s(worker)
+        if offered > own and pull_s < worker.pace.prefill_s(own, offered):
+            return Reuse(offered, source, pull_s)
+        # It is worth asking all the same: the peer may have a checkpoint, or part of a page, that the worker lacks.
+        return Reuse(own, source)

@@ -1,0 +1,71 @@
+"""Placement's third stage: what a policy is given, and the costs that policies share."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from kvrelay_coordinator.core.cluster.workers import WorkerView
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.lifecycle.plan import RouteReason
+
+# Below this, a handoff's round trips cost more than the pause that it spares other streams.
+SHORT_TOKENS = 128
+# A worker's streams count by the time that this much of the answer would take beside them.
+_ANSWER_TOKENS = 64
+# Roles are preferences. A prefill worker takes a stream once it would run there this many steps faster per token,
+# and a decode worker takes a long prompt once that is sooner by this factor and this margin.
+_ROLE_STEPS = 1.5
+_ROLE_FACTOR, _ROLE_MARGIN_S = 1.1, 0.02
+# A stream on a prefill worker also slows the prompts to come, which are taken to be like its own.
+_ROLE_PROMPTS = 2.0
+
+
+class Candidate(NamedTuple):
+    """Workers that are eligible for a job and have room for it. Without a handoff, `prefill` is `decode`."""
+
+    prefill: WorkerView
+    decode: WorkerView
+    first_token_s: float
+    # What the prefill costs the streams that run beside it.
+    stall_s: float
+    # The decode worker evaluates the prompt itself, and has fewer than SHORT_TOKENS to do.
+    is_short: bool = False
+
+    @property
+    def hands_off(self) -> bool:
+        return self.prefill is not self.decode
+
+
+def against_role(seconds: float) -> float:
+    """What a prefill is taken to cost on a worker that is not meant for it."""
+    return seconds * _ROLE_FACTOR + _ROLE_MARGIN_S
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Ranks candidates. It sees only eligible ones, so no policy can break a hard rule."""
+
+    max_gap_s: float
+
+    # Whether a prompt may be handed off at all, and whether a short one is.
+    hands_off: ClassVar[bool] = True
+    hands_off_short: ClassVar[bool] = False
+    # Whether a worker that is not pinned may take the other role's work while a worker of that role is up.
+    crosses_roles: ClassVar[bool] = False
+    # Whether a prefill may move to a worker that has become idle.
+    moves_prefills: ClassVar[bool] = False
+    # Set if every job is meant to be handed off: the reason that traces give. Any other plan is then a fallback.
+    handoff_reason: ClassVar[RouteReason | None] = None
+
+    def rank(self, candidate: Candidate, demand: Demand) -> tuple[float, ...]:
+        """The lowest wins: by default, the earliest first token and answer on a worker that keeps the gap budget."""
+        decode, pace = candidate.decode, candidate.decode.pace
+        round_s = pace.round_s(decode.streams + 1)
+        answer_s = _ANSWER_TOKENS * round_s
+        has_own_work = False
+        if decode.role == "prefill":
+            answer_s += _ANSWER_TOKENS * _ROLE_STEPS * pace.step_s + _ROLE_PROMPTS * pace.prefill_s(0, demand.n_tokens)
+            has_own_work = any(claim.unread for claim in decode.claims)
+        prefill_s = candidate.first_token_s + candidate.stall_s
+        if decode.role == "prefill" or not (candidate.is_short or candidate.prefill.role == "prefill"):
+            prefill_s = against_role(prefill_s)
+        return round_s > self.max_gap_s, has_own_work, prefill_s + answer_s

@@ -1,0 +1,131 @@
+"""What a kind of request has to supply: a Request that makes Jobs, and a Job that makes attempts."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvrelay.errors import KvrelayError
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.logs import fields
+from kvrelay_coordinator.config import CoordinatorConfig
+from kvrelay_coordinator.core.cluster.catalog import Binding, names_of
+from kvrelay_coordinator.core.lifecycle.attempt import Abort
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.lifecycle.tracing import Tracer
+from kvrelay_coordinator.core.placement.tickets import Placement
+from kvrelay_coordinator.fleet.fleet import Fleet
+from kvrelay_coordinator.observe.metrics import Metrics
+from kvrelay_coordinator.observe.record import Record
+from kvrelay_coordinator.observe.rows import public_detail
+from kvrelay_coordinator.requests.dispatcher import Dispatcher
+from kvrelay_coordinator.requests.preparer import Preparer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Counters:
+    """The totals that GetStatus shows."""
+
+    requests: int = 0
+    handoffs: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Services:
+    """The parts of a coordinator that every request uses."""
+
+    config: CoordinatorConfig
+    fleet: Fleet
+    dispatcher: Dispatcher
+    preparer: Preparer
+    metrics: Metrics
+    counters: Counters = field(default_factory=Counters)
+
+
+class Request(ABC):
+    """One call of a client. Its constructor raises whatever can be known to be wrong without a worker."""
+
+    # How many jobs it will have, as far as it knows. They count against --max-queue while it is being prepared.
+    n_jobs = 1
+    # It goes on with a stream that another coordinator began.
+    is_resumed = False
+    # The first error of any of its jobs.
+    error: KvrelayError | None = None
+
+    def __init__(self, services: Services, record: Record, model: str) -> None:
+        """`model` is the client's name for the model."""
+        self.services, self.record, self.model = services, record, model
+
+    @abstractmethod
+    async def prepare(self) -> Sequence["Job"]:
+        """Binds the request to a model's weights, has its input tokenized, and makes its jobs."""
+
+    def fail(self, error: KvrelayError) -> None:
+        self.error = self.error or error
+
+    async def bind(self, model: str, weights: str = "") -> Binding:
+        """Waits for a worker of the model."""
+        binding = await self.services.preparer.pin(model, weights)
+        self.record.model = binding.model
+        return binding
+
+    def name_model(self) -> None:
+        """For a request that ends unbound: gives its record the model that it must have meant, if there is one."""
+        served = {view.model for view in self.services.fleet.views if view.model}
+        meant = {model for model in served if self.model in names_of(model)} or served
+        if not self.record.model and len(meant) == 1:
+            self.record.model = meant.pop()
+
+
+class Job(ABC):
+    """The part of a request that takes one slot at a time. It outlives its attempts."""
+
+    def __init__(self, owner: Request, index: int, demand: Demand) -> None:
+        self.services, self.request_id = owner.services, owner.record.request_id
+        self.index, self.demand = index, demand
+        self.tracer = Tracer(demand.prompt.n_tokens, owner.record.timeline)
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How far it has got. Failures count as "in a row" only while this stays the same."""
+        return 0
+
+    @abstractmethod
+    async def attempt(self, placement: Placement) -> Abort | None:
+        """Works in the placement's slots. Returns the fault that ended the attempt, or None once the job is done."""
+
+    async def before_retry(self, abort: Abort) -> None:  # noqa: B027
+        """Readies `demand` for another attempt. Raises the request's error if the job cannot be repeated."""
+
+    def report(self, phase: str) -> None:  # noqa: B027
+        """Tells a client that has asked for progress that the job is "queued" or "recovering"."""
+
+    def work(self, placement: Placement) -> wpb.Work:
+        """The prompt, as this attempt's workers are told it."""
+        plan = placement.plan
+        return wpb.Work(
+            request_id=self.request_id,
+            coordinator_id=self.services.fleet.coordinator_id,
+            fingerprint=plan.prefill.fingerprint,
+            kin=plan.prefill.report.kin,
+            cache_salt=self.demand.prompt.salt,
+            prompt=self.demand.prompt.tokens.tolist(),
+            cold=placement.ticket.history.cold,
+            source_address=plan.source.peer_address if plan.source else "",
+            max_gap_s=self.services.dispatcher.policy.max_gap_s,
+        )
+
+    def fall_back(self, fault: Fault, worker: str) -> None:
+        """Records a fallback in the trace, the log and a counter, so that none is silent."""
+        self.tracer.fallback(fault, worker, time.monotonic())
+        self.services.counters.fallbacks[fault.reason] += 1
+        told = Fault(fault.reason, public_detail(fault.reason, fault.detail))
+        level = logging.INFO if fault.reason in (Reason.REBALANCED, Reason.WINDOW_REBUILT) else logging.WARNING
+        message, extra = "request %s, choice %d, worker %s: %s", fields(fallback=fault.reason)
+        log.log(level, message, self.request_id, self.index, worker or "none", told, extra=extra)

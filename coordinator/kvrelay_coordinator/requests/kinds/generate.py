@@ -1,0 +1,114 @@
+"""Generate: answers for one or more prompts. Each choice is a job."""
+
+import secrets
+from collections.abc import Sequence
+
+from blake3 import blake3
+
+from kvrelay.errors import InvalidRequestError, KvrelayError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_common.faults import Reason
+from kvrelay_coordinator.core.cluster import catalog
+from kvrelay_coordinator.core.cluster.catalog import Binding
+from kvrelay_coordinator.core.cluster.prompt import PromptKeys
+from kvrelay_coordinator.core.lifecycle import validation
+from kvrelay_coordinator.core.lifecycle.attempt import Abort
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.lifecycle.window import Window, window_of
+from kvrelay_coordinator.core.placement.eligibility import check_servable
+from kvrelay_coordinator.core.placement.tickets import Placement
+from kvrelay_coordinator.observe.record import Record
+from kvrelay_coordinator.requests.choice import Admitted, Choice
+from kvrelay_coordinator.requests.driver import Driver
+from kvrelay_coordinator.requests.job import Job, Request, Services
+from kvrelay_coordinator.requests.outbox import Outbox
+from kvrelay_coordinator.requests.preparer import Prepared
+
+
+class _DrivenChoice(Choice):
+    """A choice as the runner sees it. Each attempt has a Driver."""
+
+    async def attempt(self, placement: Placement) -> Abort | None:
+        return await Driver(self, placement).run()
+
+    async def before_retry(self, abort: Abort) -> None:
+        if abort.fault.reason is Reason.SLOW_READER:
+            await self.admitted.outbox.drained.wait()
+        self.renew_demand()
+
+
+class Generate(Request):
+    """Once it is prepared, `started` is its first event, and the others come through `outbox`."""
+
+    def __init__(self, services: Services, record: Record, request: pb.GenerateRequest) -> None:
+        validation.check_request(request)
+        super().__init__(services, record, request.resume.started.model or request.model)
+        record.request_id = request.resume.started.request_id or record.request_id
+        self._request, self._n = request, validation.choices_per_prompt(request)
+        self._indexes = set(range(len(request.prompts) * self._n)) - set(request.resume.finished)
+        self.n_jobs, self.is_resumed = len(self._indexes), request.HasField("resume")
+        self.started = pb.Started(request_id=record.request_id, seed=self._seed())
+        self.outbox = Outbox(self.n_jobs, 1 + request.HasField("logprobs") + request.logprobs)
+
+    def fail(self, error: KvrelayError) -> None:
+        self.outbox.fail(error)
+
+    async def prepare(self) -> Sequence[Job]:
+        request, started, config = self._request, self.started, self.services.config
+        binding = await self._bind()
+        started.model, started.weights = binding.model, binding.weights
+        started.system_fingerprint = binding.system_fingerprint
+        validation.check_bias_tokens(request.sampling, binding.n_vocab)
+        window = window_of(request.window, Window(config.window, config.keep), binding)
+        admitted = Admitted(request, started, self.outbox, self.services.metrics.meters(binding.model), window, self._n)
+        choices, digest = [], blake3()
+        for number, prompt in enumerate(request.prompts):
+            asked = wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
+            prepared = await self.services.preparer.prepare(binding, asked)
+            demand = self._demand(binding, prompt, prepared, window)
+            started.prompt_tokens.append(demand.prompt.n_tokens)
+            digest.update(demand.prompt.under(binding.weights.encode()).pages[-1])
+            for index in sorted(self._indexes.intersection(range(number * self._n, (number + 1) * self._n))):
+                choices.append(await self._choice(index, demand, admitted, prepared))
+        started.prompts_digest = digest.hexdigest(16)
+        if request.resume.started.prompts_digest not in ("", started.prompts_digest):
+            raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
+        return choices
+
+    def _seed(self) -> int:
+        if self.is_resumed:
+            return self._request.resume.started.seed
+        # Small enough to survive JSON in any language.
+        return self._request.sampling.seed if self._request.sampling.HasField("seed") else secrets.randbits(53)
+
+    async def _bind(self) -> Binding:
+        request, weights = self._request, self._request.resume.started.weights
+        if not (request.decode_worker or request.prefill_worker):
+            return await self.bind(self.model, weights)
+        named = await self.services.preparer.wait_for(lambda: catalog.named_workers(request, self.services.fleet.views))
+        return await self.bind(named.model, weights or named.weights)
+
+    def _demand(self, binding: Binding, prompt: pb.Prompt, prepared: Prepared, window: Window | None) -> Demand:
+        request = self._request
+        keys = PromptKeys(prepared.response.tokens, request.cache_salt)
+        n_prompt, context_tokens = keys.n_tokens, binding.context_tokens
+        if window:
+            n_prompt, context_tokens = min(n_prompt, window.size), max(binding.rotation_tokens, window.size + 1)
+        return Demand(
+            binding,
+            keys,
+            max_tokens=validation.token_budget(request, prompt, n_prompt, context_tokens),
+            window_tokens=window.size if window else 0,
+            projector=prepared.projector,
+            decode_worker=request.decode_worker,
+            prefill_worker=request.prefill_worker,
+        )
+
+    async def _choice(self, index: int, demand: Demand, admitted: Admitted, prepared: Prepared) -> Choice:
+        choice, delivered = _DrivenChoice(self, index, demand, admitted, prepared), self._request.resume.delivered
+        if index in delivered:
+            choice.replay((await self.services.preparer.spell(demand.binding, list(delivered[index].ids))).tokens)
+        choice.renew_demand()
+        check_servable(choice.demand, self.services.fleet.views)
+        return choice
