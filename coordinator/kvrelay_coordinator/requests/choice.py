@@ -10,8 +10,8 @@ from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
 from kvrelay_common.pages import as_tokens
+from kvrelay_common.sampling import lookback_tokens, merged
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.window import Window
@@ -45,11 +45,15 @@ class Choice(Job):
         self._prepared, self._images, self._prompt = prepared.response, prepared.images, demand.prompt
         request = admitted.request
         tools = request.prompts[index // admitted.n].chat.tools
-        self._transcript = Transcript(self._prepared.output, request.stop, tools, f"{self.request_id}-{index}")
+        seed = f"{self.request_id}-{index}"
+        self._transcript = Transcript(self._prepared.output, request.stop, tools, seed, request.n_indent)
+        self._mirostat_mu = request.resume.mirostat_mu.get(index)
+        self.tracer.trace.loosened.extend(self._prepared.loosened)
         self._accepted: list[int] = []
         if admitted.window:
             self.tracer.trace.dropped_tokens = self._prompt.n_tokens - len(admitted.window.fit(self._prompt.tokens))
-        self._flow, self._tokens_s = admitted.meters.flow, 0.0
+        self._flow = admitted.meters.flow
+        self._first_token_s = self._tokens_s = 0.0
 
     @property
     def accepted_tokens(self) -> int:
@@ -77,11 +81,16 @@ class Choice(Job):
 
     def opening(self, work: wpb.Work, *, local: bool) -> wpb.DecodeOpen:
         """The first message of an attempt's Decode call."""
-        request, window, tail = self.admitted.request, self.admitted.window, self._prompt.tokens[-REPEAT_WINDOW_TOKENS:]
-        opening = wpb.DecodeOpen(
+        request, window = self.admitted.request, self.admitted.window
+        sampling = merged(self._prepared.sampling, request.sampling)
+        sampling.seed = self.admitted.started.seed
+        sampling.ClearField("text_bias")  # Prepare has turned it into `logit_bias`
+        tail = self._prompt.tokens[-lookback_tokens(sampling) :]
+        return wpb.DecodeOpen(
             work=work,
             accepted=self._accepted,
-            sampling=self._prepared.sampling,
+            sampling=sampling,
+            mirostat_mu=self._mirostat_mu,
             # Within its prompt, so that a prompt gets the same answers alone as in a list.
             choice=self.index % self.admitted.n,
             max_tokens=self.demand.max_tokens,
@@ -93,13 +102,11 @@ class Choice(Job):
             prompt_tail=tail[tail >= 0].tolist(),
             reasoning_limit=self._prepared.reasoning_limit if self._prepared.HasField("reasoning_limit") else None,
         )
-        opening.sampling.MergeFrom(request.sampling)
-        opening.sampling.seed = self.admitted.started.seed
-        return opening
 
     def replay(self, delivered: Sequence[wpb.Token]) -> None:
         """Catches up with what the client has had from another coordinator."""
         for token in delivered:
+            token.end |= token.id in self.admitted.request.sampling.stop_token_ids  # Spell knows only the model's
             if self._add(token, pb.Delta()):
                 raise InvalidRequestError(
                     f"the tokens delivered for choice {self.index} already end it", field="resume"
@@ -112,7 +119,10 @@ class Choice(Job):
             now_s = time.monotonic()
             if tracer.n_generated:
                 flow.gap(now_s - self._tokens_s)
+                if 0 < self.admitted.request.t_max_predict_ms < (now_s - self._first_token_s) * 1000:
+                    self._transcript.end_at_line_break()
             else:
+                self._first_token_s = now_s
                 self.admitted.meters.first_token[tracer.trace.route].observe(tracer.trace.first_token_ms / 1000)
             self._tokens_s = now_s
         for token in tokens:
@@ -123,6 +133,8 @@ class Choice(Job):
                 tracer.speculated(token)
             if token.HasField("logprobs"):
                 delta.logprobs.append(token.logprobs)
+            if token.HasField("mirostat_mu"):
+                self._mirostat_mu = delta.mirostat_mu = token.mirostat_mu
             if reason := self._add(token, delta):
                 self._transcript.finish(delta)
                 called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
@@ -134,7 +146,9 @@ class Choice(Job):
     def _add(self, token: wpb.Token, delta: pb.Delta) -> pb.FinishReason.ValueType:
         self._accepted.append(token.id)
         delta.tokens.append(token.id)
-        if self._transcript.feed(token, delta) or token.end:
+        if self._transcript.feed(token, delta):
+            return pb.FINISH_REASON_LENGTH if self._transcript.reached_line_limit else pb.FINISH_REASON_STOP
+        if token.end:
             return pb.FINISH_REASON_STOP
         at_limit = len(self._accepted) >= self.demand.max_tokens
         return pb.FINISH_REASON_LENGTH if at_limit else pb.FINISH_REASON_UNSPECIFIED

@@ -68,6 +68,10 @@ class Relay:
     def models(self) -> list[pb.Model]:
         return catalog.list_models(self._fleet.views)
 
+    def model(self, name: str) -> pb.Model | None:
+        """The model that a name means, or None if it is too early to say. Raises as a request for it would."""
+        return self._fleet.catalog.describe(name)
+
     def status(self) -> pb.GetStatusResponse:
         return describe_cluster(self._fleet, self._queue, self._services.counters, self._lifecycle.n_preparing)
 

@@ -9,6 +9,7 @@ from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Reason
+from kvrelay_common.sampling import merged, needs_full_sampling
 from kvrelay_coordinator.core.cluster import catalog
 from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
@@ -65,6 +66,7 @@ class Generate(Request):
         choices, digest = [], blake3()
         for number, prompt in enumerate(request.prompts):
             asked = wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
+            asked.text_bias.update(request.sampling.text_bias)
             prepared = await self.services.preparer.prepare(binding, asked)
             demand = self._demand(binding, prompt, prepared, window)
             started.prompt_tokens.append(demand.prompt.n_tokens)
@@ -95,12 +97,14 @@ class Generate(Request):
         n_prompt, context_tokens = keys.n_tokens, binding.context_tokens
         if window:
             n_prompt, context_tokens = min(n_prompt, window.size), max(binding.rotation_tokens, window.size + 1)
+        is_full = needs_full_sampling(merged(prepared.response.sampling, request.sampling))
         return Demand(
             binding,
             keys,
             max_tokens=validation.token_budget(request, prompt, n_prompt, context_tokens),
             window_tokens=window.size if window else 0,
             projector=prepared.projector,
+            features=frozenset([wpb.FEATURE_FULL_SAMPLING] if is_full else []),
             decode_worker=request.decode_worker,
             prefill_worker=request.prefill_worker,
         )
