@@ -3,24 +3,27 @@
 import asyncio
 import json
 import logging
+import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, Protocol
+from json.encoder import encode_basestring_ascii
+from typing import Any, Protocol, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.errors import CancelledError, InvalidRequestError, KvrelayError, RequestTooLargeError, UnavailableError
-from kvrelay_common.limits import MAX_MESSAGE_BYTES
+from kvrelay.errors import KvrelayError, UnavailableError
+from kvrelay_common.tracebacks import forget_frames
 from kvrelay_coordinator.api.http import errors
-from kvrelay_coordinator.api.http.body import parse
+from kvrelay_coordinator.api.http.body import Upload, Uploads
 from kvrelay_coordinator.api.http.fields import Json
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 PING_S = 1.0
-UPLOAD_SILENCE_S = 60.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -48,6 +51,18 @@ def named_event(value: dict[str, Any]) -> str:
     return f"event: {value['type']}\n{event(value)}"
 
 
+class EventTemplate:
+    """Spells events that differ only in one string, many times faster than encoding each of them."""
+
+    def __init__(self, build: Callable[[str], object]) -> None:
+        """`build` gives the event's value for a string."""
+        mark = secrets.token_hex(16)
+        self._before, self._after = event(build(mark)).split(f'"{mark}"')
+
+    def fill(self, text: str) -> str:
+        return f"{self._before}{encode_basestring_ascii(text)}{self._after}"
+
+
 class Stream(Protocol):
     """Server-sent events, as one API spells them."""
 
@@ -61,8 +76,9 @@ class Stream(Protocol):
 class Exchange:
     """Runs one handler, and sends its response, its stream or its error."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, uploads: Uploads) -> None:
         self.request, self._send = Request(scope, receive), send
+        self.upload = Upload(self.request, uploads)
         self._cutoff = asyncio.timeout(None)
         self._helpers: list[asyncio.Task[None]] = []
         self._running = self._spoke = False
@@ -83,6 +99,7 @@ class Exchange:
             response = await self._handle(handler)
         except Exception as cause:
             error = self._explain(cause)
+            forget_frames(cause)
             if self._stream:
                 await self._write(self._stream.failure(error))
             response = None if self._stream else error_response(error, path=self.request.scope["path"])
@@ -99,6 +116,7 @@ class Exchange:
                 return await handler(self)
             finally:
                 self._running = False
+                self.upload.release()
                 for helper in self._helpers:
                     helper.cancel()
 
@@ -114,27 +132,11 @@ class Exchange:
         if self._running and not self._cutoff.expired():
             self._cutoff.reschedule(0)
 
-    async def body(self) -> Json:
-        """Reads the body as JSON, whatever the content type, since curl calls every body a form."""
-        too_large = RequestTooLargeError(f"the body has more than {MAX_MESSAGE_BYTES} bytes")
-        if int(self.request.headers.get("content-length", 0)) > MAX_MESSAGE_BYTES:
-            raise too_large
-        if self.request.headers.get("content-encoding", "identity") != "identity":
-            raise InvalidRequestError("a compressed body is not supported")
-        data, loop = bytearray(), asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(UPLOAD_SILENCE_S) as silence:
-                async for part in self.request.stream():
-                    data += part
-                    if len(data) > MAX_MESSAGE_BYTES:
-                        raise too_large
-                    silence.reschedule(loop.time() + UPLOAD_SILENCE_S)
-        except ClientDisconnect:
-            raise CancelledError("the client left") from None
-        except TimeoutError:
-            raise InvalidRequestError(f"the body stopped after {len(data)} bytes") from None
+    async def read(self, reader: Callable[[Json], T]) -> T:
+        """Waits for the body, and returns what `reader` makes of its values."""
+        await self.upload.receive()
         self._helpers.append(asyncio.create_task(self._watch()))
-        return parse(data)
+        return await self.upload.read(reader)
 
     async def _watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
@@ -174,11 +176,11 @@ Handler = Callable[[Exchange], Awaitable[Response | None]]
 class Endpoint:
     """A handler as an ASGI application. Its exchanges are in `under_way` while they last."""
 
-    def __init__(self, handler: Handler, under_way: set[Exchange]) -> None:
-        self._handler, self._under_way = handler, under_way
+    def __init__(self, handler: Handler, under_way: set[Exchange], uploads: Uploads) -> None:
+        self._handler, self._under_way, self._uploads = handler, under_way, uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._under_way.add(exchange := Exchange(scope, receive, send))
+        self._under_way.add(exchange := Exchange(scope, receive, send, self._uploads))
         try:
             await exchange.run(self._handler)
         finally:

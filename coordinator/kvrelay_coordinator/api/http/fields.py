@@ -96,9 +96,7 @@ class Model(BaseModel):
     """A JSON object in a request. Unknown fields are ignored."""
 
     # A limit on length makes pydantic read each string, and so refuse one that protobuf could not hold.
-    model_config = ConfigDict(
-        strict=True, frozen=True, allow_inf_nan=False, str_max_length=MAX_MESSAGE_BYTES, defer_build=True
-    )
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, str_max_length=MAX_MESSAGE_BYTES)
 
     @model_validator(mode="before")
     @classmethod

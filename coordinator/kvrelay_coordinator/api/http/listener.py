@@ -11,6 +11,7 @@ from kvrelay_common.security import Security
 from kvrelay_coordinator.api.http.access import RequireKey
 from kvrelay_coordinator.api.http.exchange import Exchange
 from kvrelay_coordinator.api.http.routes import application
+from kvrelay_coordinator.api.http.upgrades import NoUpgradeProtocol
 from kvrelay_coordinator.requests.relay import Relay
 
 # Longer than clients and proxies keep an idle connection, or they would send on one that is just closing.
@@ -21,11 +22,13 @@ _LAST_WORDS_S = 0.5
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """The coordinator has its own handlers."""
+        """Leaves signals alone, since the coordinator has its own handlers."""
         yield
 
 
 class HttpListener:
+    """Serves the HTTP routes on an address."""
+
     def __init__(self, address: str, relay: Relay, security: Security) -> None:
         """Raises ListenError, or serves from now on."""
         listening = bind(address)
@@ -36,7 +39,7 @@ class HttpListener:
             RequireKey(app, security) if security.keys or security.metrics_keys else app,
             ssl_certfile=front.cert,
             ssl_keyfile=front.key,
-            http="httptools",
+            http=NoUpgradeProtocol,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -49,7 +52,7 @@ class HttpListener:
         self._serving = asyncio.create_task(self._server.serve([listening]))
 
     async def stop(self, grace_s: float) -> None:
-        """A request that outlasts the grace ends in an error."""
+        """Stops serving. A request that outlasts the grace ends in an error."""
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=grace_s)
         for exchange in self._under_way:

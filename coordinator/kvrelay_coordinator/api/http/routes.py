@@ -16,6 +16,7 @@ from kvrelay_common import metrics
 from kvrelay_coordinator.api.http import errors, page, parameters
 from kvrelay_coordinator.api.http.anthropic import request as messages_request
 from kvrelay_coordinator.api.http.anthropic.answer import MessageAnswer
+from kvrelay_coordinator.api.http.body import Uploads
 from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, Handler, Stream, error_response, json_response
 from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.api.http.llama import tokens
@@ -48,19 +49,19 @@ class _Handlers:
         return handle
 
     async def chat(self, exchange: Exchange, record: Record) -> Response | None:
-        call = chat.call(await exchange.body())
+        call = await exchange.read(chat.call)
         return await self._generate(exchange, record, call, partial(Answer, call, shape=ChatShape))
 
     async def complete(self, exchange: Exchange, record: Record) -> Response | None:
-        call = completion.call(await exchange.body())
+        call = await exchange.read(completion.call)
         return await self._generate(exchange, record, call, partial(Answer, call, shape=TextShape))
 
     async def message(self, exchange: Exchange, record: Record) -> Response | None:
-        call = messages_request.call(await exchange.body())
+        call = await exchange.read(messages_request.call)
         return await self._generate(exchange, record, call, partial(MessageAnswer, call))
 
     async def respond(self, exchange: Exchange, record: Record) -> Response | None:
-        request = responses_request.call(await exchange.body())
+        request = await exchange.read(responses_request.call)
         call = request.call
         try:
             return await self._generate(exchange, record, call, partial(ResponseAnswer, request))
@@ -77,16 +78,17 @@ class _Handlers:
     ) -> Response | None:
         with parameters.renaming(call.names):
             async with self._relay.generate(call.request, record) as generation:
+                exchange.upload.release()
                 if not call.stream:
                     return json_response(await reply(generation).whole())
                 await exchange.stream(reply(generation))
         return None
 
     async def count_message(self, exchange: Exchange) -> Response:
-        return json_response({"input_tokens": await self._count(messages_request.translate(await exchange.body()))})
+        return json_response({"input_tokens": await self._count(await exchange.read(messages_request.translate))})
 
     async def count_input(self, exchange: Exchange) -> Response:
-        count = await self._count(responses_request.translate(await exchange.body()))
+        count = await self._count(await exchange.read(responses_request.translate))
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     async def _count(self, translation: Translation) -> int:
@@ -95,10 +97,10 @@ class _Handlers:
             return len((await self._relay.tokenize(request)).tokens)
 
     async def tokenize(self, exchange: Exchange) -> Response:
-        return json_response(await tokens.tokenize(self._relay, await exchange.body()))
+        return json_response(await tokens.tokenize(self._relay, await exchange.read(dict)))
 
     async def detokenize(self, exchange: Exchange) -> Response:
-        return json_response(await tokens.detokenize(self._relay, await exchange.body()))
+        return json_response(await tokens.detokenize(self._relay, await exchange.read(dict)))
 
     async def list_models(self, exchange: Exchange) -> Response:
         listed = [models.describe(model, self._created) for model in self._relay.models()]
@@ -163,7 +165,8 @@ def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
         ("GET", "/live/state", handlers.live_view),
         *(("GET", path, partial(_page_file, name)) for path, name in page.FILES.items()),
     ]
-    routes = [Route(path, Endpoint(handler, under_way), methods=[method]) for method, path, handler in table]
+    uploads = Uploads()
+    routes = [Route(path, Endpoint(handler, under_way, uploads), methods=[method]) for method, path, handler in table]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _unrouted})
     app.router.redirect_slashes = False  # few clients follow a redirect with their body
     return app

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import AsyncGenerator
+from functools import cache
 
 from kvrelay.errors import KvrelayError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import errors, traces
-from kvrelay_coordinator.api.http.exchange import event
+from kvrelay_coordinator.api.http.exchange import EventTemplate, event
 from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.api.http.joining import join
 from kvrelay_coordinator.api.http.openai.shapes import Shape
@@ -36,6 +37,7 @@ class Answer:
             "object": shape.chunk_object if call.stream else shape.whole_object,
             "created": int(time.time()),
             "model": generation.started.model,
+            "system_fingerprint": generation.started.system_fingerprint,
         }
         if call.include_usage:
             self._head["usage"] = None
@@ -49,11 +51,20 @@ class Answer:
 
     async def events(self) -> AsyncGenerator[str, None]:
         # Held until there is something to say, so that a client's first chunk still marks the first token.
-        pending = self._openings()
+        pending, template = self._openings(), cache(self._template)
         async for response in self._generation:
-            if chunk := self._progress(response.progress) if response.HasField("progress") else self._chunk(response):
-                yield pending + event(chunk)
-                pending = ""
+            delta = response.delta
+            text, reasoning = delta.text, delta.reasoning
+            if bool(text) != bool(reasoning) and not (delta.finish_reason or delta.tool_calls or delta.logprobs):
+                # Nearly every token takes this way.
+                self._count(delta)
+                told = template(delta.choice, "text" if text else "reasoning").fill(text or reasoning)
+            elif chunk := self._progress(response.progress) if response.HasField("progress") else self._chunk(delta):
+                told = event(chunk)
+            else:
+                continue
+            yield pending + told
+            pending = ""
         if self._call.include_usage:
             yield event({**self._head, "choices": [], "usage": self._usage(), "kvrelay": self._trace()})
         yield "data: [DONE]\n\n"
@@ -82,8 +93,17 @@ class Answer:
         }
         return self._notice(progress.choice, self._shape.nothing) | {"prompt_progress": report}
 
-    def _chunk(self, response: pb.GenerateResponse) -> Json | None:
-        self._count(delta := response.delta)
+    def _template(self, choice: int, field: str) -> EventTemplate:
+        """For the chunks of a choice whose deltas have only this field."""
+        shape = self._shapes[choice]
+        return EventTemplate(
+            lambda text: self._notice(
+                choice, shape.part(pb.Delta(text=text) if field == "text" else pb.Delta(reasoning=text))
+            )
+        )
+
+    def _chunk(self, delta: pb.Delta) -> Json | None:
+        self._count(delta)
         if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
             return None
         chunk = {**self._head, "choices": [self._choice(self._shapes[delta.choice].part(delta), delta)]}
