@@ -1,11 +1,7 @@
 """Checks a request as far as that is possible without running it. Both fronts come through here."""
 
-from collections.abc import Sequence
-
 from kvrelay.errors import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.core.cluster.workers import WorkerView
-from kvrelay_coordinator.core.placement.need import Need
 
 MAX_N = 128
 MAX_CHOICES = 1024
@@ -85,26 +81,3 @@ def token_budget(request: pb.GenerateRequest, prompt: pb.Prompt, n_prompt: int, 
         )
     room = context_tokens - n_prompt
     return min(room, request.max_tokens) if request.HasField("max_tokens") else room
-
-
-def check_workers(need: Need, workers: Sequence[WorkerView]) -> None:
-    """Where only some workers may serve a prompt, refuses it if it would wait for them in vain."""
-    reader = need.prefill_worker or need.decode_worker
-    named = [worker for worker in workers if worker.id and worker.id in (reader, need.decode_worker)]
-    for worker in named:
-        field = "decode_worker" if worker.id == need.decode_worker else "prefill_worker"
-        if worker.id == reader and need.projector not in ("", worker.report.projector):
-            raise InvalidRequestError(f"{reader} lacks the projector for this request's images", field=field)
-        wanted = max(need.n_tokens, need.window_tokens) if field == "decode_worker" else need.prompt.n_tokens
-        if wanted > (most := worker.report.context_tokens):
-            message = f"the request needs {wanted} tokens, but {worker.id} holds {most}"
-            raise ContextLengthError(message, field=field, prompt_tokens=wanted, context_tokens=most)
-    if need.projector:
-        seeing = [w.report for w in workers if need.pin.reaches(w) and w.report.projector == need.projector]
-        if seeing and need.prompt.n_tokens > (most := max(report.context_tokens for report in seeing)):
-            raise ContextLengthError(
-                f"the prompt has {need.prompt.n_tokens} tokens, but the workers that read images hold at most {most}",
-                field="messages",
-                prompt_tokens=need.prompt.n_tokens,
-                context_tokens=most,
-            )
