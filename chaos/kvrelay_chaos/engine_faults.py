@@ -1,7 +1,9 @@
 """An engine that misbehaves when told to.
 
 Armed, once each: ENGINE_FAULTS, SUBTLE_FAULTS, and "zeroed_page", which no check in the cluster can see.
-Held: "slow" (seconds added to each step), "hang", and "fatal_token" (the process dies when it evaluates that id).
+Held: "slow" (seconds added to each step), "hang", "fatal_token" (the process dies when it evaluates that id),
+"canary_fails" (the test prompt after a scrub or a rebuild fails), and "broken" (every step fails: with
+"until_rebuilt" until its context is rebuilt, and with any other value for good).
 """
 
 import os
@@ -57,9 +59,19 @@ class FaultyEngine(Engine):
             time.sleep(0.05)
         if (fatal := board.held("fatal_token")) is not None and any(fatal in run.tokens for run in runs):
             os.kill(os.getpid(), signal.SIGKILL)
-        if board.take("step_fails"):
+        if board.held("broken") or board.take("step_fails"):
             raise EngineError("an injected failure of a step")
         return super().evaluate(runs)
+
+    def rebuild(self, slot: int) -> None:
+        if self._switchboard.held("broken") == "until_rebuilt":
+            self._switchboard.release("broken")
+        super().rebuild(slot)
+
+    def scrub(self, slot: int) -> None:
+        super().scrub(slot)
+        if self._switchboard.held("canary_fails"):
+            raise EngineError("an injected failure of the test prompt")
 
     def export_page(self, slot: int, start: int, end: int, out: Blob | None = None) -> Blob:
         page = super().export_page(slot, start, end, out)

@@ -7,3 +7,11 @@ class ModelError(Exception):
 
 class EngineError(Exception):
     """llama.cpp failed a call, or a call was stopped because llama.cpp would abort on it."""
+
+
+class UnfitError(Exception):
+    """This process can no longer be trusted with any request, and must leave service."""
+
+
+class FileChangedError(UnfitError):
+    """One of the model's files was written to after it was loaded."""

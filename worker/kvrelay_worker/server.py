@@ -1,25 +1,29 @@
-"""A worker's life: listen, load, serve, drain."""
+"""A worker's life: listen, load, serve, and leave service."""
 
 import asyncio
+import dataclasses
 import logging
 import socket
 import sys
 import time
 from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from kvrelay.errors import ConfigurationError
 from kvrelay.v1.operator_pb2_grpc import add_LinkServiceServicer_to_server, add_OperatorServiceServicer_to_server
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S, MAX_MESSAGE_BYTES
 from kvrelay_common.network import Listener, is_wildcard, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.errors import ModelError
+from kvrelay_worker.errors import FileChangedError, ModelError, UnfitError
+from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
 from kvrelay_worker.scheduler.thread import EngineThread
+from kvrelay_worker.startup import succession
 from kvrelay_worker.startup.assembly import Parts, assemble
 from kvrelay_worker.state.buffers import keep_freed_memory
 from kvrelay_worker.transfer.links import Links
@@ -27,73 +31,163 @@ from kvrelay_worker.transfer.links import Links
 log = logging.getLogger(__name__)
 
 _DRAIN_S = 5.0
+# An unfit worker stays only until the coordinators have heard why their streams must move.
+_UNFIT_DRAIN_S = 1.0
 _SERVICES = ("kvrelay.v1.WorkerService", "kvrelay.v1.OperatorService", "kvrelay.v1.LinkService")
 
 
 async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, parts: Parts | None = None) -> None:
-    """Raises ConfigurationError, ModelError or ListenError if the worker cannot start."""
-    parts, security = parts or Parts(), config.security
-    security.check_worker(config.listen)
-    if config.metrics:
-        security.check_metrics(config.metrics)
-    if config.advertise and (is_wildcard(config.advertise) or not split_address(config.advertise)[1]):
-        raise ConfigurationError(f"--advertise {config.advertise} is not an address that another host can call")
+    """Runs a worker until `stop` is set. If one of its model's files changes, the process executes itself again.
+
+    Raises ConfigurationError, ModelError or ListenError if the worker cannot start, and ModelError if its engine fails.
+    """
+    _check_addresses(config)
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
     sys.setswitchinterval(0.0005)
     keep_freed_memory()
-    gate = Gate(lambda _, headers: security.admit_node(headers)) if security.node.token else None
-    # A coordinator wraps a client's largest request in a little more.
-    listener = Listener(config.listen, _SERVICES, 2 * MAX_MESSAGE_BYTES, tls=security.node_tls(), gate=gate)
-    worker_id = config.id or f"{socket.gethostname()}:{split_address(listener.address)[1]}"
-    service, thread = WorkerService(config, worker_id, parts.encoder, listener.set_serving), EngineThread()
-    add_WorkerServiceServicer_to_server(service, listener.server)  # type: ignore[arg-type]
-    add_OperatorServiceServicer_to_server(OperatorService(service), listener.server)  # type: ignore[arg-type]
-    add_LinkServiceServicer_to_server(LinkService(service, security.node), listener.server)  # type: ignore[arg-type]
-    addresses, http = {"listen": listener.address}, AsyncExitStack()
+    async with AsyncExitStack() as stack:
+        worker = _Worker(config, parts or Parts(), succession.inherited())
+        await worker.listen(stack, announce)
+        legacy = await worker.run(stop)
+    if legacy and not stop.is_set():
+        succession.start_successor(legacy)
+
+
+def _check_addresses(config: WorkerConfig) -> None:
+    config.security.check_worker(config.listen)
     if config.metrics:
-        from kvrelay_worker.rpc.metrics_listener import listening
+        config.security.check_metrics(config.metrics)
+    if config.advertise and (is_wildcard(config.advertise) or not split_address(config.advertise)[1]):
+        raise ConfigurationError(f"--advertise {config.advertise} is not an address that another host can call")
 
-        addresses["metrics"] = await http.enter_async_context(listening(config.metrics, service, security))
-        log.info("serving /metrics, /health and /ready on %s", addresses["metrics"])
-    await listener.set_serving(False)
-    await listener.server.start()
-    announce(addresses)
 
-    async def start_and_watch() -> None:
-        links = Links(config.zstd, security.node, shared_at=listener.address if config.shared_memory else None)
-        runtime = await thread.start(lambda: assemble(config, parts, thread, links, service.dispatch))
+class _Worker:
+    """One loading of the model, and the servers around it."""
+
+    def __init__(self, config: WorkerConfig, parts: Parts, legacy: succession.Legacy | None) -> None:
+        kept: dict[str, Any] = legacy.addresses if legacy else {}
+        self._config = config = dataclasses.replace(config, **kept)
+        self._parts, self._legacy, security = parts, legacy, config.security
+        gate = Gate(lambda _, headers: security.admit_node(headers)) if security.node.token else None
+        # A coordinator wraps a client's largest request in a little more.
+        self._listener = Listener(config.listen, _SERVICES, 2 * MAX_MESSAGE_BYTES, tls=security.node_tls(), gate=gate)
+        self._addresses = {"listen": self._listener.address}
+        worker_id = config.id or f"{socket.gethostname()}:{split_address(self._listener.address)[1]}"
+        self._service = WorkerService(config, worker_id, parts.encoder, self._listener.set_serving)
+        self._thread, self._files = EngineThread(), FileWatch()
+        if legacy:
+            self._service.draining = legacy.draining
+            self._service.served_models = dict.fromkeys(legacy.served_models)
+
+    async def listen(self, stack: AsyncExitStack, announce: Announce) -> None:
+        """Starts the servers, which `stack` stops."""
+        config, service, server = self._config, self._service, self._listener.server
+        add_WorkerServiceServicer_to_server(service, server)  # type: ignore[arg-type]
+        add_OperatorServiceServicer_to_server(OperatorService(service), server)  # type: ignore[arg-type]
+        add_LinkServiceServicer_to_server(LinkService(service, config.security.node), server)  # type: ignore[arg-type]
+        stack.push_async_callback(self._close_runtime)
+        if config.metrics:
+            from kvrelay_worker.rpc.metrics_listener import listening
+
+            address = await stack.enter_async_context(listening(config.metrics, service, config.security))
+            self._addresses["metrics"] = address
+            log.info("serving /metrics, /health and /ready on %s", address)
+        await self._listener.set_serving(False)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        if not self._legacy:
+            announce(self._addresses)
+
+    async def _close_runtime(self) -> None:
+        if runtime := self._service.runtime:
+            await runtime.links.close()
+            runtime.cache.close(_DRAIN_S)
+
+    async def run(self, stop: asyncio.Event) -> succession.Legacy | None:
+        """Returns once it has left service; with a legacy if the model is to be loaded afresh."""
+        config, service = self._config, self._service
+        work = [self._load_and_serve(), self._watch_files(), stop.wait()]
+        if config.etcd:
+            from kvrelay_worker.startup.registration import register
+
+            work.append(register(config.etcd, service.instance, config.advertise or self._listener.address))
+        tasks = [asyncio.create_task(coroutine) for coroutine in work]
+        try:
+            for finished in await first_of(*tasks):
+                finished.result()
+            await self._shut_down()
+            return None
+        except FileChangedError as error:
+            log.error("%s: leaving service, to load the model afresh", error)
+            files = sorted({*map(str, self._files.paths), *(self._legacy.files if self._legacy else ())})
+            legacy = succession.Legacy(self._addresses, files, service.draining, list(service.served_models))
+            await self._give_up(Fault(Reason.MODEL_CHANGED, str(error)))
+            return legacy
+        except UnfitError as error:
+            await self._give_up(Fault(Reason.ENGINE_FAILED, str(error)))
+            raise ModelError(f"{error}: exiting, so that this worker can be started again") from None
+        finally:
+            await cancel(*tasks)
+
+    async def _load_and_serve(self) -> None:
+        """Raises what the engine thread ends with. After a change of files, a failed load waits for the next change."""
+        stamps = await succession.until_quiet(self._legacy.files) if self._legacy else []
+        try:
+            await self._load()
+        except ModelError as error:
+            self._files.check()
+            if not self._legacy:
+                raise
+            log.error("%s: waiting for the model's files to be put right", error)
+            await succession.until_changed(self._legacy.files, stamps)
+            raise FileChangedError("the model's files have changed again") from None
+        assert self._service.runtime is not None
+        while not self._thread.ended.done():
+            if self._service.runtime.scheduler.watchdog.is_hopeless(time.monotonic()):
+                raise UnfitError("the engine has hung for good")
+            await asyncio.wait([self._thread.ended], timeout=HEARTBEAT_S)
+        self._thread.ended.result()
+
+    async def _load(self) -> None:
+        config, thread, service, address = self._config, self._thread, self._service, self._listener.address
+        links = Links(config.zstd, config.security.node, shared_at=address if config.shared_memory else None)
+        self._files.survive_truncation()
+        loaded = thread.start(lambda: assemble(config, self._parts, thread, links, service.dispatch, self._files))
+        await first_of(loaded, thread.ended)
+        if not loaded.done():
+            thread.ended.result()
+        runtime = loaded.result()
         await service.set_runtime(runtime)
         engine = runtime.engine
         log.info(
             "serving %s on %s as %s: %s, %d threads, %d slots, %d tokens",
-            *(runtime.model_name, listener.address, config.role, ",".join(engine.weights.gpus) or "CPU"),
+            *(runtime.model_name, address, config.role, ",".join(engine.weights.gpus) or "CPU"),
             *(config.threads, engine.slots, engine.pool_tokens),
         )
-        while not runtime.scheduler.watchdog.is_hopeless(time.monotonic()):  # noqa: ASYNC110
+
+    async def _watch_files(self) -> NoReturn:
+        """The engine thread checks them after each step. This is for when it is idle, or stopped by a truncation."""
+        while True:
             await asyncio.sleep(HEARTBEAT_S)
-        raise ModelError("the engine has hung for good: exiting, so that this worker can be started again")
+            self._files.check()
 
-    tasks: list[asyncio.Task[Any]] = [asyncio.create_task(start_and_watch()), asyncio.create_task(stop.wait())]
-    if config.etcd:
-        from kvrelay_worker.startup.registration import register
+    async def _hand_back(self, why: Fault) -> None:
+        self._service.stopping = True
+        await self._service.set_draining(True)
+        self._service.hand_back(why)
 
-        tasks.append(asyncio.create_task(register(config.etcd, service.instance, config.advertise or listener.address)))
-    try:
-        for finished in await first_of(*tasks, thread.ended):
-            finished.result()
-        service.stopping = True
-        await service.set_draining(True)
-        service.hand_back()
+    async def _shut_down(self) -> None:
+        await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"))
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_S):
-                await service.drained()
-                thread.stop()
-                if service.runtime:
-                    await thread.ended
-    finally:
-        await cancel(*tasks)
-        await listener.server.stop(None)
-        await http.aclose()
-        if service.runtime:
-            await service.runtime.links.close()
-            service.runtime.cache.close(_DRAIN_S)
+                await self._service.drained()
+                self._thread.stop()
+                if self._service.runtime:
+                    await asyncio.wait([self._thread.ended])
+
+    async def _give_up(self, why: Fault) -> None:
+        """Leaves without the engine thread's help."""
+        await self._hand_back(why)
+        self._thread.abandon(why)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._service.calls_ended(), _UNFIT_DRAIN_S)

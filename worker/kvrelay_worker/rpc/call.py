@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import worker_pb2 as wpb
@@ -63,12 +64,13 @@ class Call:
 
         self._tasks.append(asyncio.create_task(report_failure()))
 
-    def _free_slot(self) -> Awaitable[None]:
+    async def _free_slot(self) -> None:
         """Ends the job. Await it before the stream ends, since that tells the coordinator that the slot is free."""
-        return self._runtime.thread.call(self._runtime.scheduler.health.end, self.job)
+        with suppress(Fault):  # the engine thread was abandoned, and the worker is leaving
+            await self._runtime.thread.call(self._runtime.scheduler.health.end, self.job)
 
     async def _close(self, what: str) -> None:
         self._account.close(what)
-        self._free_slot()
+        self._runtime.thread.call(self._runtime.scheduler.health.end, self.job)
         self.job.deliver = _ignore  # or the job and its call would keep each other, and the sampler, in memory
         await cancel(*self._tasks)

@@ -10,6 +10,7 @@ from kvrelay._credentials import Credentials
 from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1.operator_pb2_grpc import LinkServiceStub
+from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.network import PROBE_S, describe_failure, open_channel, typed_errors
 from kvrelay_worker.rpc.service import Context, WorkerService
 
@@ -31,7 +32,7 @@ class OperatorService:
         await worker.set_draining(True)
         with suppress(TimeoutError):
             await asyncio.wait_for(worker.drained(), request.grace_s)
-        moved = worker.hand_back() if worker.draining else 0
+        moved = worker.hand_back(Fault(Reason.DRAINING, "it was drained")) if worker.draining else 0
         await worker.drained()
         if not worker.draining:
             raise UnavailableError("the drain was undone before the worker was empty")

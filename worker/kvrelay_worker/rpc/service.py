@@ -88,16 +88,22 @@ class WorkerService(WorkerServiceServicer):
     def _jobs(self) -> list[Job]:
         return list(self.runtime.scheduler.slots.jobs) if self.runtime else []
 
-    def hand_back(self) -> int:
+    def hand_back(self, why: Fault) -> int:
         """Has the coordinators continue elsewhere what is running. Returns how many slots that is."""
         for job in (jobs := self._jobs):
-            job.deliver(Fault(Reason.DRAINING, "the worker is shutting down" if self.stopping else "it was drained"))
+            job.deliver(why)
         return len(jobs)
 
     async def drained(self) -> None:
         """Waits until the worker holds nothing, or is no longer draining."""
         with self._changes() as changed:
             while self.draining and (self.open_calls or self._jobs):
+                await changed.wait()
+                changed.clear()
+
+    async def calls_ended(self) -> None:
+        with self._changes() as changed:
+            while self.open_calls:
                 await changed.wait()
                 changed.clear()
 

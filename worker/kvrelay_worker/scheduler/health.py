@@ -2,10 +2,13 @@
 
 import logging
 
+import numpy as np
+
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.pages import START
+from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.packer import Packer
-from kvrelay_worker.errors import EngineError
+from kvrelay_worker.errors import EngineError, ModelError, UnfitError
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.jobs import Job, State
 from kvrelay_worker.scheduler.outbox import Outbox
@@ -17,6 +20,7 @@ from kvrelay_worker.state.cache import Cache
 log = logging.getLogger(__name__)
 
 _CLEAR_TRIES = 3
+_TEST_PROMPT = [0] * 4
 
 
 class SlotHealth:
@@ -79,22 +83,58 @@ class SlotHealth:
         job.patches.clear()
         if self._speculation:
             self._speculation.clear(job.slot)
-        if not any(self._packer.clear(job.slot) for _ in range(_CLEAR_TRIES)):
-            log.error("slot %d does not come clean: rebuilding its context", job.slot)
-            self._packer.rebuild(job.slot)
-            self._end_neighbours(job)
+        if not self._comes_clean(job.slot):
+            self._rebuild(job, f"slot {job.slot} does not come clean")
 
     def scrub(self, broken: list[Job]) -> None:
         """Zeroes the whole contexts of jobs that met a NaN, since one left in a free cell can spoil any sequence."""
         for job in broken:
             self._cache.evict([*job.sources, *job.chain.page_keys(job.n_prompt)])
-        for job in {self._packer.engine.context_slots(job.slot): job for job in broken}.values():
+        for job in self._one_for_each_context(broken):
             try:
                 self._packer.scrub(job.slot)
             except EngineError as error:
-                log.error("rebuilding the context: %s", error)
-                self._packer.rebuild(job.slot)
-            self._end_neighbours(job)
+                self._rebuild(job, str(error))
+            else:
+                self._end_neighbours(job)
+
+    def step_failed(self, jobs: list[Job], error: EngineError) -> None:
+        """Fails the jobs of a step. The engine must then show that the fault was theirs, by running a test prompt."""
+        for job in jobs:
+            self.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+        for job in self._one_for_each_context(jobs):
+            try:
+                self._prove(job.slot)
+            except EngineError as failure:
+                self._rebuild(job, f"a step failed, and so did a test prompt: {failure}")
+
+    def _one_for_each_context(self, jobs: list[Job]) -> list[Job]:
+        return list({self._packer.engine.context_slots(job.slot): job for job in jobs}.values())
+
+    def _comes_clean(self, slot: int) -> bool:
+        return any(self._packer.clear(slot) for _ in range(_CLEAR_TRIES))
+
+    def _prove(self, slot: int) -> None:
+        """Evaluates a test prompt as a step would, and leaves the slot empty. Raises EngineError."""
+        drafter = self._packer.drafter
+        if not self._comes_clean(slot):
+            raise EngineError(f"slot {slot} does not come clean")
+        for engine in filter(None, (self._packer.engine, drafter.engine if drafter else None)):
+            (row,) = engine.evaluate([Run(slot, _TEST_PROMPT, START, True)])
+            if row is None or not np.isfinite(row).all():
+                raise EngineError("its logits are not finite")
+        if not self._comes_clean(slot):
+            raise EngineError(f"slot {slot} does not come clean")
+
+    def _rebuild(self, culprit: Job, cause: str) -> None:
+        """Makes the job's context anew. Raises UnfitError unless the new one works, so that nothing runs on it."""
+        log.error("rebuilding the context: %s", cause)
+        try:
+            self._packer.rebuild(culprit.slot)
+            self._prove(culprit.slot)
+        except (EngineError, ModelError) as error:
+            raise UnfitError(f"the engine fails even with a new context ({error})") from None
+        self._end_neighbours(culprit)
 
     def _end_neighbours(self, culprit: Job) -> None:
         """Ends every other job that had cells in the wiped context."""

@@ -1,12 +1,14 @@
-"""Moves jobs through their slots. Everything here runs on the engine thread, and nothing here waits."""
+"""Moves jobs through their slots. Everything here runs on the engine thread, and never waits for a peer."""
 
 import time
 
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.errors import EngineError
+from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.batching import Batcher
+from kvrelay_worker.scheduler.chores import Chores
 from kvrelay_worker.scheduler.health import SlotHealth
 from kvrelay_worker.scheduler.jobs import Job, State
 from kvrelay_worker.scheduler.outbox import Outbox
@@ -20,6 +22,8 @@ from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.sections import Section
 
+_CHORES_S = 0.015
+
 
 class Scheduler:
     """The engine thread's loop and its parts: `stepper` computes, `restorer` fills slots, `health` empties them."""
@@ -31,6 +35,8 @@ class Scheduler:
         archive: Archive,
         watchdog: Watchdog,
         outbox: Outbox,
+        chores: Chores,
+        files: FileWatch,
         speculation: Speculation | None = None,
     ) -> None:
         engine = packer.engine
@@ -39,14 +45,33 @@ class Scheduler:
         self.meter = meter = PaceMeter(engine.prompt_token_s, engine.step_s, *packer.state_sizes())
         self.totals = totals = Totals()
         self.health = health = SlotHealth(packer, slots, cache, archive, outbox, totals, speculation)
-        self.stepper = Stepper(packer, slots, health, archive, outbox, meter, watchdog, totals, speculation)
+        self.stepper = Stepper(packer, slots, health, archive, outbox, meter, watchdog, totals, files, speculation)
         self.restorer = Restorer(self.stepper, health, cache, archive, outbox, totals)
+        self._chores = chores
         self._batcher = Batcher(meter, engine.batch_tokens, exact=engine.exact)
         # The names by which restore/ still calls.
         self.begin_load, self.restore = self.restorer.begin_load, self.restorer.restore
         self.finish_load, self.poison, self.add_patch = self.restorer.finish_load, health.poison, self.stepper.add_patch
 
-    def step(self) -> bool:
+    def run(self) -> None:
+        """Alternates chores and steps, until the chores are closed."""
+        busy = False
+        while not self._chores.closed:
+            self._do_chores(wait=not busy)
+            busy = self._step()
+
+    def _do_chores(self, *, wait: bool) -> None:
+        """Does chores until none is left or their time is up, so that no amount of state holds a stream up long."""
+        self.watchdog.end()
+        chore = self._chores.take(wait=wait)
+        started_s = now_s = time.monotonic()
+        while chore:
+            self.watchdog.begin(now_s)
+            chore()
+            now_s = time.monotonic()
+            chore = self._chores.take(wait=False) if now_s - started_s < _CHORES_S else None
+
+    def _step(self) -> bool:
         """Gives each stream a token, and then one prompt a chunk. Returns False if there was nothing to do."""
         started_s = time.monotonic()
         batches = self._batcher.round(self.slots.jobs)

@@ -13,6 +13,7 @@ from kvrelay_worker.engine.context import Logits, Patch, Run
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.sampler import top_logprobs
 from kvrelay_worker.errors import EngineError
+from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.batching import Batch
@@ -49,11 +50,12 @@ class Stepper:
         meter: PaceMeter,
         watchdog: Watchdog,
         totals: Totals,
+        files: FileWatch,
         speculation: Speculation | None,
     ) -> None:
         self._packer, self._engine, self._slots, self._health = packer, packer.engine, slots, health
         self._archive, self._outbox, self._speculation = archive, outbox, speculation
-        self._meter, self._watchdog, self._totals = meter, watchdog, totals
+        self._meter, self._watchdog, self._totals, self._files = meter, watchdog, totals, files
 
     def run(self, batch: Batch, *, is_chunk: bool) -> None:
         """Evaluates a chunk of prompt, or else a token and its drafts for each stream, and acts on the logits."""
@@ -79,8 +81,8 @@ class Stepper:
                 if lengths := [run.drafted for run in runs if run.drafted]:
                     speculation.governor.took(lengths, ((time.monotonic() - started_s) / round_s - 1) * len(runs))
         except EngineError as error:
-            for job in (job for job in jobs if job.is_running):
-                self._health.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
+            self._files.check()
+            self._health.step_failed([job for job in jobs if job.is_running], error)
             return
         for job, row in zip(jobs, rows, strict=True):
             self._settle(job, row)
@@ -96,6 +98,7 @@ class Stepper:
         rows = self._engine.evaluate(runs)
         if self._packer.drafter:
             self._packer.drafter.note(runs)
+        self._files.check()  # before anything is sampled or cached
         seconds = time.monotonic() - started_s
         self._watchdog.measured(count, depth_tokens, seconds)
         self._totals.busy_s["prefill" if is_chunk else "decode"] += seconds
@@ -160,6 +163,7 @@ class Stepper:
             job.become(State.WAITING)
         else:
             assert row is not None
+            self._files.check()  # the logits may come from a cache, with no step before
             job.become(State.DECODING)
             self._sample(job, row)
 

@@ -1,15 +1,14 @@
-"""The thread that owns llama.cpp. It runs the event loop's commands in order, between steps."""
+"""The thread that owns llama.cpp. It runs the event loop's commands between steps, each job's in order."""
 
 import asyncio
-import functools
-import queue
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from kvrelay_common.faults import Fault
+from kvrelay_worker.scheduler.chores import Chores
+from kvrelay_worker.scheduler.jobs import Job
 from kvrelay_worker.scheduler.scheduler import Scheduler
 
 P = ParamSpec("P")
@@ -25,7 +24,7 @@ Loaded = TypeVar("Loaded", bound=_HasScheduler)
 
 
 def _resolve(future: asyncio.Future[Any], result: object, error: BaseException | None) -> None:
-    if future.cancelled():
+    if future.done():
         return
     if error is None:
         future.set_result(result)
@@ -35,9 +34,15 @@ def _resolve(future: asyncio.Future[Any], result: object, error: BaseException |
 
 
 class EngineThread:
+    """Made and called on the event loop, apart from `post`."""
+
+    _scheduler: Scheduler
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._commands: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = queue.SimpleQueue()
+        self.chores = Chores()
+        self._unanswered: set[asyncio.Future[Any]] = set()
+        self._abandoned: Fault | None = None
         # Fails with whatever killed the thread.
         self.ended: asyncio.Future[None] = self._loop.create_future()
 
@@ -49,48 +54,52 @@ class EngineThread:
         return loaded
 
     def stop(self) -> None:
-        self._commands.put(None)
+        self.chores.close()
 
-    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
-        """The command runs whether or not anyone waits for it. It may raise a Fault; anything else is fatal."""
+    def abandon(self, fault: Fault) -> None:
+        """Fails every command, now and from now on, for a thread that may never answer again."""
+        self._abandoned = fault
+        for future in list(self._unanswered):
+            self._answer(future, None, fault)
+
+    def call(
+        self, function: Callable[Concatenate[Job, P], T], job: Job, /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        """Queues a command, which runs even if nobody waits for it. It may raise a Fault; anything else is fatal."""
         future: asyncio.Future[T] = self._loop.create_future()
-        self._commands.put((functools.partial(function, *args, **kwargs), future))
+
+        def command() -> None:
+            result, fault = None, None
+            try:
+                result = function(job, *args, **kwargs)
+            except Fault as error:
+                fault = error
+            self._scheduler.outbox.flush()  # the events of a command arrive before its result
+            self.post(self._answer, future, result, fault)
+
+        if self._abandoned:
+            _resolve(future, None, self._abandoned)
+        else:
+            self._unanswered.add(future)
+            self.chores.add(job, command)
         return future
 
     def post(self, function: Callable[..., None], *args: object) -> None:
-        """From the engine thread to the event loop."""
+        """Has the event loop call the function."""
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(function, *args)
+
+    def _answer(self, future: asyncio.Future[Any], result: object, fault: Fault | None) -> None:
+        self._unanswered.discard(future)
+        _resolve(future, result, fault)
 
     def _main(self, load: Callable[[], Loaded], loaded: asyncio.Future[Loaded]) -> None:
         try:
             result = load()
+            self._scheduler = result.scheduler
             self.post(_resolve, loaded, result, None)
-            scheduler, busy = result.scheduler, False
-            while self._run_commands(scheduler, wait=not busy):
-                busy = scheduler.step()
+            self._scheduler.run()
         except BaseException as error:
             self.post(_resolve, self.ended, None, error)
         else:
             self.post(_resolve, self.ended, None, None)
-
-    def _run_commands(self, scheduler: Scheduler, *, wait: bool) -> bool:
-        """Runs the commands already queued, and no more, lest a transfer starve the streams. False means stop."""
-        scheduler.watchdog.end()
-        count = max(self._commands.qsize(), 1) if wait else self._commands.qsize()
-        return all(self._run_command(scheduler) for _ in range(count))
-
-    def _run_command(self, scheduler: Scheduler) -> bool:
-        command = self._commands.get()
-        if command is None:
-            return False
-        function, future = command
-        scheduler.watchdog.begin(time.monotonic())
-        result, fault = None, None
-        try:
-            result = function()
-        except Fault as error:
-            fault = error
-        scheduler.outbox.flush()
-        self.post(_resolve, future, result, fault)
-        return True

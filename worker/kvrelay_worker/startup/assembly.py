@@ -13,6 +13,8 @@ from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.projector import Projector
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.images.vision import Vision
+from kvrelay_worker.models.adapters import resolve_adapters
+from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
@@ -46,14 +48,19 @@ def assemble(
     thread: EngineThread,
     links: Links,
     dispatch: Publish,
+    watch: FileWatch,
 ) -> Runtime:
+    """Loads what the settings name, with its files under `watch`. Raises ModelError or FileChangedError."""
     make_prompter = prompter_maker(config)
     if config.state_group and config.exact:
         raise ModelError("--state-group mixes the state of different weights, so it cannot go with --exact")
     disk = Disk(Path(config.cache_dir).expanduser(), config.role, config.cache_disk) if config.cache_dir else None
     draft, files = draft_files(config), models.resolve(config.model)
     mmproj = models.resolve_projector(config.mmproj, config.model)
-    engine = load_engine(config, files, parts.engine, beside=[*(draft.paths if draft else ()), *filter(None, [mmproj])])
+    beside = [*(draft.paths if draft else ()), *filter(None, [mmproj])]
+    adapters = resolve_adapters(config.lora, config.lora_scaled)
+    watch.add([*files.paths, *beside, *(adapter.path for adapter in adapters)])
+    engine = load_engine(config, files, parts.engine, beside=beside)
     packer = Packer(engine, load_drafter(config, engine, draft))
     cache = Cache(config.cache_ram, disk)
     interval_ms = stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores())
@@ -63,10 +70,13 @@ def assemble(
         Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
         Watchdog(config.hang_timeout, engine.step_s),
         Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
+        thread.chores,
+        watch,
         Speculation(engine, packer.drafter, config.draft_min) if config.speculate else None,
     )
     prompter, kinship = make_prompter(engine.weights), Kinship(packer, config.state_group)
     vision = _load_vision(config, engine, mmproj) if mmproj else None
+    watch.check_after_load()
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
 
 
