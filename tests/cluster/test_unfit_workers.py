@@ -54,7 +54,7 @@ def test_changed_weights_release_no_token_and_are_loaded_afresh(rig, tiny, tmp_p
     assert drift(other, prompt, client.generate(prompt, **CHECKED)) < TOLERANCE
     shutil.copy(original, path)
     answer = stream.result()
-    assert (answer.trace.cached >= len(prompt), drift(original, prompt, answer) < TOLERANCE) == (True, True)
+    assert (answer.trace.cached_tokens >= len(prompt), drift(original, prompt, answer) < TOLERANCE) == (True, True)
 
     answer = interrupted(lambda: os.replace(shutil.copy(other, tmp_path / "new"), path)).result()
     assert (reasons(answer), drift(original, prompt, answer) < TOLERANCE) == ([], True)

@@ -49,7 +49,9 @@ class DecodeCall(Call):
         opening = self._opening
         if opening.max_tokens <= len(opening.accepted):
             raise InvalidRequestError("the answer already has max_tokens", field="max_tokens")
-        sampler = await open_sampler(self._runtime.engine.vocabulary, self._runtime.prompter.grammars, opening)
+        sampler = await open_sampler(
+            self._runtime.engine.vocabulary, self._runtime.prompter.grammars, opening, exact=self._runtime.engine.exact
+        )
         logprobs = opening.logprobs if opening.HasField("logprobs") else None
         window = Window(opening.window.size, opening.window.keep) if opening.window.size else None
         if window and (refusal := rotation.reach(self._runtime.engine)[1]):
@@ -68,7 +70,7 @@ class DecodeCall(Call):
             else:
                 inbox = self._inboxes[job.lease] = Inbox(runtime, job)
                 self._tasks.append(inbox.priming)
-                grant.held_pages = inbox.held_pages
+                grant = inbox.grant
             self._spawn(self._obey(commands))
             await reply(wpb.DecodeResponse(grant=grant))
             if job.units is not runtime.scheduler.packer:
