@@ -53,8 +53,9 @@ def test_changed_weights_release_no_token_and_are_loaded_afresh(rig, tiny, tmp_p
     coordinator.wait_for(lambda s: s.workers[0].fingerprint.get("weights", first_weights) != first_weights, "weights")
     assert drift(other, prompt, client.generate(prompt, **CHECKED)) < TOLERANCE
     shutil.copy(original, path)
-    answer = stream.result()
-    assert (answer.trace.cached_tokens >= len(prompt), drift(original, prompt, answer) < TOLERANCE) == (True, True)
+    assert drift(original, prompt, stream.result()) < TOLERANCE
+    answer = client.generate(prompt, **CHECKED)
+    assert (answer.trace.cached_tokens, drift(original, prompt, answer) < TOLERANCE) == (len(prompt), True)
 
     answer = interrupted(lambda: os.replace(shutil.copy(other, tmp_path / "new"), path)).result()
     assert (reasons(answer), drift(original, prompt, answer) < TOLERANCE) == ([], True)

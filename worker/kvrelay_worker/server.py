@@ -94,7 +94,7 @@ class _Worker:
             log.info("serving /metrics, /health and /ready on %s", address)
         await self._listener.set_serving(False)
         await server.start()
-        stack.push_async_callback(server.stop, None)
+        stack.push_async_callback(self._listener.stop, None)
         if not self._legacy:
             announce(self._addresses)
 
