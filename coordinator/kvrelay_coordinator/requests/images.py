@@ -11,8 +11,7 @@ import aiohttp
 from yarl import URL
 
 from kvrelay.errors import InvalidRequestError
-from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_common.chats import image_parts
+from kvrelay_common.chats import ImagePart
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 
 MAX_IMAGES = 512
@@ -21,24 +20,30 @@ _MAX_REDIRECTS = 4
 
 
 class _Refusal(Exception):
-    """The message goes on from "the image"."""
+    """An image cannot be had. The message goes on from "the image"."""
 
 
-async def load_images(prompt: pb.Prompt, hosts: Sequence[str]) -> list[bytes]:
-    """The prompt's images, which it then holds as bytes too."""
-    parts, files, room = list(image_parts(prompt)), [], MAX_MESSAGE_BYTES
-    if len(parts) > MAX_IMAGES:
-        raise InvalidRequestError(f"a chat may have at most {MAX_IMAGES} images, not {len(parts)}", field="messages")
-    for field, part in parts:
+async def load_images(images: Sequence[ImagePart], hosts: Sequence[str]) -> list[bytes]:
+    """The files of a chat's images, which their parts then hold too. One that cannot be had is rejected."""
+    excess = len(images) - MAX_IMAGES
+    if sum(not image.in_tool_result for image in images) > MAX_IMAGES:
+        raise InvalidRequestError(f"a chat may have at most {MAX_IMAGES} images, not {len(images)}", field="messages")
+    files, room = [], MAX_MESSAGE_BYTES
+    for image in images:
         try:
+            if excess > 0 and image.in_tool_result:
+                excess -= 1
+                raise _Refusal(f"is among the oldest of more than {MAX_IMAGES}")
+            part = image.part
             if part.HasField("image_url"):
                 url = part.image_url.strip()
                 part.image = _from_data_url(url) if url[:5].lower() == "data:" else await _fetch(url, hosts, room)
-            files.append(part.image)
-            if (room := room - len(files[-1])) < 0:
+            if len(file := part.image) > room:
                 raise _Refusal(f"takes the chat's images above {MAX_MESSAGE_BYTES} bytes")
+            files.append(file)
+            room -= len(file)
         except _Refusal as refusal:
-            raise InvalidRequestError(f"{field}: the image {refusal}", field=field) from None
+            image.reject(str(refusal))
     return files
 
 

@@ -2,18 +2,21 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
+from blake3 import blake3
 
-from kvrelay.errors import AttemptsExhaustedError, UnavailableError, from_rpc_error
+from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError, UnavailableError, from_rpc_error
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.chats import image_parts
+from kvrelay_common.chats import NO_PROJECTOR, images_in
+from kvrelay_common.runs import has_long_run
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core.cluster import catalog
-from kvrelay_coordinator.core.cluster.catalog import Pin
+from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.fleet.fleet import Fleet, WorkerLostError
 from kvrelay_coordinator.requests.images import load_images
@@ -22,19 +25,48 @@ if TYPE_CHECKING:
     from kvrelay.v1.worker_pb2_grpc import WorkerServiceAsyncStub
 
 T = TypeVar("T")
+_Start = Callable[["WorkerServiceAsyncStub", WorkerView], grpc.aio.UnaryUnaryCall[Any, T]]
+
+_REMEMBERED_SUSPECTS = 1024
 
 
 class Prepared(NamedTuple):
+    """A prompt as workers evaluate it."""
+
     response: wpb.PrepareResponse
     images: list[wpb.Image]
     projector: str
 
 
+def _is_current(view: WorkerView) -> bool:
+    """Whether the worker knows every kind of prompt, and survives any. Those of the first release do neither."""
+    return wpb.FEATURE_FULL_PROMPTS in view.report.features
+
+
+def _new_field(request: wpb.PrepareRequest) -> str:
+    """A field of the request that a worker of the first release would ignore or misread; empty if it has none."""
+    chat = request.prompt.chat
+    uses = {
+        "prompt": request.prompt.WhichOneof("kind") in ("mixed", "infill"),
+        "add_generation_prompt": chat.HasField("add_generation_prompt") and not chat.add_generation_prompt,
+        "tool_choice": bool(chat.allowed_tools),
+        "logit_bias": bool(request.text_bias),
+        "with_text": request.with_text,
+        "model": request.describe,
+    }
+    return next((field for field, used in uses.items() if used), "")
+
+
 class Preparer:
+    """Finds a worker to ask, and asks another if that one is lost, unless the request may be what ended it."""
+
     def __init__(self, config: CoordinatorConfig, fleet: Fleet) -> None:
         self._config, self._fleet = config, fleet
+        # Hashes of the prompts that may have ended a worker. Clients send a failed request again.
+        self._suspects: OrderedDict[bytes, None] = OrderedDict()
 
-    async def wait_for(self, look: Callable[[], T | None]) -> T:
+    async def wait_for(self, look: Callable[[], T | None], model: str = "") -> T:
+        """Waits until `look` finds something in the fleet, for at most --worker-wait."""
         try:
             async with asyncio.timeout(self._config.worker_wait):
                 while (found := look()) is None:
@@ -42,55 +74,126 @@ class Preparer:
                 return found
         except TimeoutError:
             states = ", ".join(f"{view.id or view.address} is {view.state}" for view in self._fleet.views[:8])
-            raise UnavailableError(f"no worker was ready within {self._config.worker_wait:g} s: {states}") from None
+            wanted = f" for {model[:200]}" if model else ""
+            raise UnavailableError(
+                f"no worker was ready within {self._config.worker_wait:g} s{wanted}: {states}"
+            ) from None
 
-    async def pin(self, model: str, weights: str = "") -> Pin:
-        return await self.wait_for(lambda: self._fleet.catalog.bind(model, weights))
+    async def bind(self, model: str, weights: str = "") -> Binding:
+        """Chooses the weights that serve a request for the model."""
+        return await self.wait_for(lambda: self._fleet.catalog.bind(model, weights), model)
 
-    async def prepare(self, pin: Pin, request: wpb.PrepareRequest) -> Prepared:
-        files: list[bytes] = []
-        if field := next((field for field, _ in image_parts(request.prompt)), ""):
-            request.projector = await self.wait_for(lambda: catalog.projector(pin, self._fleet.views, field))
-            files = await load_images(request.prompt, self._config.image_hosts)
+    pin = bind
 
-        def able(view: WorkerView) -> bool:
-            return pin.reaches(view) and view.report.projector == request.projector if files else pin.covers(view)
+    async def prepare(self, binding: Binding, request: wpb.PrepareRequest) -> Prepared:
+        """Has a worker turn the prompt into tokens. Cancelling this stops the worker's work."""
+        files = await self._load_images(binding, request)
+
+        def serves(view: WorkerView) -> bool:
+            if files:
+                return binding.reaches(view) and view.report.projector == request.projector
+            return binding.covers(view)
 
         def start(stub: "WorkerServiceAsyncStub", view: WorkerView) -> grpc.aio.UnaryUnaryCall[Any, Any]:
             request.weights = view.weights
             return stub.Prepare(request)
 
-        response: wpb.PrepareResponse = await self._ask_any(able, start)
-        images = [wpb.Image(file=file, tokens=made.ids) for file, made in zip(files, response.images, strict=True)]
-        return Prepared(response, images, request.projector)
+        response: wpb.PrepareResponse = await self._ask_any(binding, serves, start, request)
+        # An image without tokens became a line of text.
+        made = zip(files, response.images, strict=True)
+        images = [wpb.Image(file=file, tokens=tokens.ids) for file, tokens in made if tokens.ids]
+        return Prepared(response, images, request.projector if images else "")
 
-    async def spell(self, pin: Pin, tokens: list[int]) -> wpb.SpellResponse:
-        request = wpb.SpellRequest(weights=pin.weights, tokens=tokens)
-        return await self._ask_any(pin.covers, lambda stub, _: stub.Spell(request))
+    async def describe(self, binding: Binding) -> pb.DescribeModelResponse:
+        description = (await self.prepare(binding, wpb.PrepareRequest(describe=True))).response.description
+        description.model = binding.model
+        return description
+
+    async def inputs(
+        self, binding: Binding, inputs: Sequence[pb.Prompt], query: str | None = None, first_index: int = 0
+    ) -> list[pb.TokenIds]:
+        """The tokens of each input to embed; with a `query`, of each document joined to it."""
+        request = wpb.PrepareInputsRequest(weights=binding.weights, inputs=inputs, query=query, first_index=first_index)
+        response = await self._ask_any(binding, binding.covers, lambda stub, _: stub.PrepareInputs(request))
+        return list(response.inputs)
+
+    async def spell(self, binding: Binding, tokens: list[int]) -> wpb.SpellResponse:
+        request = wpb.SpellRequest(weights=binding.weights, tokens=tokens)
+        return await self._ask_any(binding, binding.covers, lambda stub, _: stub.Spell(request))
+
+    async def _load_images(self, binding: Binding, request: wpb.PrepareRequest) -> list[bytes]:
+        """The files of the images that are left once those which cannot be used have been rejected."""
+        if not (images := images_in(request.prompt)):
+            return []
+        field = next((image.field for image in images if not image.in_tool_result), "")
+        try:
+            projector = await self.wait_for(lambda: catalog.projector(binding, self._fleet.views, field), binding.model)
+        except InvalidRequestError:
+            if field:
+                raise
+            for image in images:
+                image.reject(NO_PROJECTOR)
+            return []
+        files = await load_images(images, self._config.image_hosts)
+        request.projector = projector if files else ""
+        return files
 
     async def _ask_any(
         self,
-        able: Callable[[WorkerView], bool],
-        start: Callable[["WorkerServiceAsyncStub", WorkerView], grpc.aio.UnaryUnaryCall[Any, T]],
+        binding: Binding,
+        serves: Callable[[WorkerView], bool],
+        start: _Start[T],
+        request: wpb.PrepareRequest | None = None,
     ) -> T:
-        async def ask() -> T:
-            ready = await self.wait_for(
-                lambda: [view for view in self._fleet.views if view.ready and able(view)] or None
-            )
-            # Decode workers first: they define the model, should its workers have different chat templates.
-            view = min(ready, key=lambda view: (view.role == "prefill", view.slots_taken, random.random()))
+        old_workers_lost, loss = 0, ""
+        for attempt in range(self._config.max_failures):
+            if attempt:
+                await asyncio.sleep(random.uniform(0, min(1, 0.05 * 2**attempt)))
+            view = await self.wait_for(lambda: self._choose(serves, request), binding.model)
             worker = self._fleet.connections[view.address]
-            return await worker.ask(start(worker.stub, view))
+            was_current = _is_current(view)
+            try:
+                return await worker.ask(start(worker.stub, view))
+            except grpc.aio.AioRpcError as error:
+                raise from_rpc_error(error) from None
+            except WorkerLostError as error:
+                loss = str(error)
+            if request is not None and not was_current:
+                old_workers_lost += 1
+                if old_workers_lost > 1 or has_long_run(request.prompt.SerializeToString()):
+                    self._suspect(request)
+        raise AttemptsExhaustedError(f"workers keep failing while they read this request: {loss}")
 
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(WorkerLostError),
-            stop=stop_after_attempt(self._config.max_failures),
-            wait=wait_random_exponential(multiplier=0.05, max=1),
-            reraise=True,
+    def _choose(self, serves: Callable[[WorkerView], bool], request: wpb.PrepareRequest | None) -> WorkerView | None:
+        """The worker to ask; None if none is ready."""
+        serving = [view for view in self._fleet.views if serves(view)]
+        ready = [view for view in serving if view.ready]
+        current = [view for view in ready if _is_current(view)]
+        if not current and request is not None and (refusal := self._unfit_for_old_workers(request)):
+            if not serving or any(map(_is_current, serving)):
+                return None
+            raise InvalidRequestError(refusal.message, field=refusal.field)
+        # Decode workers first: they define the model, should its workers have different chat templates.
+        return min(
+            current or ready, key=lambda view: (view.role == "prefill", view.slots_taken, random.random()), default=None
         )
-        try:
-            return await retrying(ask)
-        except WorkerLostError as error:
-            raise AttemptsExhaustedError(f"workers keep failing while they read this request: {error}") from None
-        except grpc.aio.AioRpcError as error:
-            raise from_rpc_error(error) from None
+
+    def _unfit_for_old_workers(self, request: wpb.PrepareRequest) -> pb.Error | None:
+        if field := _new_field(request):
+            return pb.Error(message=f"the model's workers are too old for this use of {field}", field=field)
+        if self._suspects and _digest(request) in self._suspects:
+            return pb.Error(
+                message="a worker was lost while it read this prompt, so no other gets it. A very long run of like "
+                "characters crashes the tokenizers of older workers: shorten it, or upgrade them",
+                field="messages" if request.prompt.HasField("chat") else "prompt",
+            )
+        return None
+
+    def _suspect(self, request: wpb.PrepareRequest) -> None:
+        self._suspects[_digest(request)] = None
+        if len(self._suspects) > _REMEMBERED_SUSPECTS:
+            self._suspects.popitem(last=False)
+
+
+def _digest(request: wpb.PrepareRequest) -> bytes:
+    return blake3(request.prompt.SerializeToString()).digest()

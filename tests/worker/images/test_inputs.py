@@ -81,6 +81,9 @@ def test_pixels_are_what_a_person_would_see():
     picture = noise(40, 30)
     for kind in ("PNG", "WEBP"):
         assert (read_pixels(saved(picture, kind, lossless=True)) == np.asarray(picture)).all()
+    assert (read_pixels(saved(picture, "BMP")) == np.asarray(picture)).all()
+    frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
+    assert (read_pixels(saved(frames[0], "GIF", save_all=True, append_images=frames[1:])) == (255, 0, 0)).all()
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     assert (read_pixels(saved(picture, exif=exif)) == np.rot90(np.asarray(picture), -1)).all()
@@ -124,7 +127,7 @@ def test_every_way_to_send_an_image_gives_the_same_prompt(pair, hosts):
     [
         (data_url(b"not an image"), "not a PNG, JPEG or WebP"),
         (data_url(b""), "not a PNG, JPEG or WebP"),
-        (data_url(saved(noise(), "GIF")), "not a PNG, JPEG or WebP"),
+        (data_url(saved(noise(), "TIFF")), "not a PNG, JPEG or WebP"),
         (data_url(PICTURE[:1000]), "cannot be decoded"),
         (data_url(png_claiming(20000, 20000)), "above the limit"),
         (data_url(png_claiming(2010, 10)), "200 times"),

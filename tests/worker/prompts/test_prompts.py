@@ -125,6 +125,14 @@ def called(arguments, role="assistant"):
     return {"messages": [user("a"), {"role": role, "tool_calls": [{"name": "f", "arguments": arguments}]}]}
 
 
+@pytest.mark.parametrize(
+    "arguments", ['{"city": "Os', '{"a": "\\ud800"}', "[1]", '{"a": NaN}', "[" * 100_000], ids=range(5)
+)
+def test_a_call_whose_arguments_are_no_json_object_is_shown_as_text(vocabulary, arguments):
+    text = rendered(vocabulary, template("hermes"), tools=[tool("f")], **called(arguments))
+    assert json.dumps({"name": "f", "arguments": {"invalid_json": arguments}}) in text
+
+
 def with_schema(text):
     return {"tools": [tool("f"), pb.Tool(name="g", parameters_json=text)]}
 
@@ -135,8 +143,6 @@ def with_schema(text):
         ({"messages": []}, "messages"),
         ({"messages": [user("a"), {"role": MARKER}]}, "messages[1].role"),
         (called("{}", "user"), "messages[1].tool_calls"),
-        (called('{"a": '), "messages[1].tool_calls[0].arguments"),
-        (called('{"a": "\\ud800"}'), "messages[1].tool_calls[0].arguments"),
         ({"tools": [tool('a"b')]}, "tools[0].name"),
         ({"tools": [tool("f"), tool("f")]}, "tools[1].name"),
         ({"tools": [tool(f"f{i}") for i in range(limits.MAX_TOOLS + 1)]}, "tools"),

@@ -46,7 +46,7 @@ class Tiling:
 
 
 class Projector:
-    """Any thread may tile. One thread at a time may encode, also while the engine's thread evaluates."""
+    """Turns images into cells. Any thread may tile. One at a time may encode, also while the engine evaluates."""
 
     def __init__(
         self, path: Path, digest: str, weights: Weights, threads: int, max_tokens: int | None, micro_batch_tokens: int
@@ -62,7 +62,7 @@ class Projector:
                 mtmd.mtmd_free(self.handle)
                 self._open(path, weights, threads, micro_batch_tokens)
             # The limit belongs in the name only as far as it changes what a large image becomes.
-            max_tokens = len(self._tile(np.zeros((_LARGE_SIDE, _LARGE_SIDE, 3), np.uint8), b"").tokens)
+            max_tokens = len(self._tile(_LARGE_SIDE, _LARGE_SIDE, None, b"").tokens)
         self.name = blake3(f"{digest} {max_tokens}".encode()).hexdigest(16)
 
     def _open(self, path: Path, weights: Weights, threads: int, max_tokens: int | None) -> None:
@@ -80,16 +80,24 @@ class Projector:
             raise ModelError(f"the projector {path} takes no images: pass --mmproj none")
 
     def tile(self, pixels: Pixels, content_hash: bytes) -> Tiling:
-        tiling = self._tile(pixels, self.name.encode() + content_hash)
+        """Scales and cuts an image as the model reads it. `content_hash` makes its tokens differ from any other's."""
+        height, width, _ = pixels.shape
+        return self._checked(self._tile(width, height, np.ascontiguousarray(pixels), self.name.encode() + content_hash))
+
+    def tokens(self, width: int, height: int, content_hash: bytes) -> Tokens:
+        """The tokens that `tile` gives for an image of that size, at none of its cost."""
+        return self._checked(self._tile(width, height, None, self.name.encode() + content_hash)).tokens
+
+    def _checked(self, tiling: Tiling) -> Tiling:
         if self._most_cells and (cells := max(map(len, tiling.tiles)) // 4) > self._most_cells:
             raise EngineError(f"its {cells} tokens must be evaluated at once: raise the workers' --ubatch-size")
         return tiling
 
-    def _tile(self, pixels: Pixels, identity: bytes) -> Tiling:
-        marker, pixels = mtmd.mtmd_get_marker(self.handle), np.ascontiguousarray(pixels)
+    def _tile(self, width: int, height: int, pixels: Pixels | None, identity: bytes) -> Tiling:
+        marker = mtmd.mtmd_get_marker(self.handle)
         text = mtmd.mtmd_input_text(text=marker, text_len=len(marker), add_special=False, parse_special=True)
-        height, width, _ = pixels.shape
-        bitmap = mtmd.mtmd_bitmap_init(width, height, pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8)))
+        data: Any = None if pixels is None else pixels.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        bitmap = mtmd.mtmd_bitmap_init(width, height, data)
         chunks = mtmd.mtmd_input_chunks_init()
         try:
             if mtmd.mtmd_tokenize(self.handle, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1):
@@ -100,6 +108,7 @@ class Projector:
         return Tiling(chunks, identity)
 
     def encode(self, tiling: Tiling, tile: Tokens, position: Position) -> Patch:
+        """The cells of one tile, which starts at `position`."""
         if (chunk := tiling.tiles.get(tile.tobytes())) is None:
             raise EngineError("the prompt's image was tiled by another projector")
         if mtmd.mtmd_encode_chunk(self.handle, chunk):

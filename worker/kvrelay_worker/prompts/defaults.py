@@ -14,6 +14,8 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 @dataclass(frozen=True)
 class Defaults:
+    """What a worker's settings and its model say for requests that say nothing."""
+
     sampling: pb.Sampling = field(default_factory=pb.Sampling)
     variables: dict[str, Any] = field(default_factory=dict)
     # None: as the template likes.
@@ -49,7 +51,7 @@ class Defaults:
 
 
 def _nearest(effort: str, efforts: tuple[str, ...]) -> str:
-    """Of two that are as near, the higher."""
+    """The level in `efforts` that is nearest to the one asked for. Of two that are as near, it is the higher."""
     if effort in ("", "none"):
         return effort if effort in efforts else ""
     levels = (level for level in reversed(efforts) if level != "none")

@@ -23,6 +23,7 @@ def check_size(text: str, field: str) -> None:
 
 
 def json_object(text: str, field: str) -> dict[str, Any]:
+    """Parses a JSON object that every later step can take, or raises InvalidRequestError for `field`."""
     too_deep = InvalidRequestError(f"{field} is nested more than {MAX_JSON_DEPTH} levels deep", field=field)
     try:
         value = json.loads(text)

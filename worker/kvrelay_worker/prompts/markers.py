@@ -1,4 +1,4 @@
-"""A vocabulary's control markers: finds them in text, and tokenizes what lies between them as plain text."""
+"""A vocabulary's markers: finds them in text, and tokenizes what lies between them as plain text."""
 
 import functools
 import itertools
@@ -8,15 +8,19 @@ from collections.abc import Iterable
 
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts.pictures import Pictures
+from kvrelay_worker.prompts.tokenizer import Tokenizer
 
 # What C's isspace accepts, and so what llama.cpp strips beside some markers.
 _SPACE = " \t\n\r\v\f"
 
 
 class Markers:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        spelled = ((vocabulary.piece(token).decode(errors="replace"), token) for token in sorted(vocabulary.control))
+    """The tokens that plain text must never become: the control tokens, and any others in `reserved`."""
+
+    def __init__(self, vocabulary: Vocabulary, reserved: Iterable[int] = ()) -> None:
+        self._vocabulary, self.tokenizer = vocabulary, Tokenizer(vocabulary)
+        self._tokens = vocabulary.control.union(reserved)
+        spelled = ((vocabulary.piece(token).decode(errors="replace"), token) for token in sorted(self._tokens))
         self.ids = {marker: token for marker, token in spelled if marker}
         self.pattern = re.compile(f"({_any_of(sorted(self.ids))})" if self.ids else "((?!))")
         self._strips = functools.cache(self._probe_strips)
@@ -42,15 +46,20 @@ class Markers:
             tokens.append(pictures.tokenize(part, self.tokenize_plain) if pictures else self.tokenize_plain(part))
         return tokens
 
+    def tokenize_marked(self, text: str) -> list[int]:
+        """The tokens of a text whose markers count as such."""
+        return list(itertools.chain.from_iterable(self.tokenize(self.split(text))))
+
     def tokenize_plain(self, text: str) -> list[int]:
-        vocabulary = self._vocabulary
-        tokens = vocabulary.tokenize(text, parse_special=False)
-        if vocabulary.control.isdisjoint(tokens):
+        """The tokens of a text whose markers stay text."""
+        tokens = self.tokenizer.tokenize(text)
+        if self._tokens.isdisjoint(tokens):
             return tokens
-        # Merges can arrive at a control token by themselves. One that the text does not spell stands for "unknown".
+        # llama.cpp finds user-defined tokens in any text, and merges can arrive at a control token by themselves.
+        # One that the text does not spell stands for "unknown".
         data = text.encode()
-        merged = {token for token in vocabulary.control.intersection(tokens) if vocabulary.piece(token) in data}
-        return [part for token in tokens for part in (self._letters(token) if token in merged else (token,))]
+        spelled = {token for token in self._tokens.intersection(tokens) if self._vocabulary.piece(token) in data}
+        return [part for token in tokens for part in (self._letters(token) if token in spelled else (token,))]
 
     def _letters(self, token: int) -> list[int]:
         return [self._byte_tokens[byte] for byte in self._vocabulary.piece(token) if byte in self._byte_tokens]
@@ -58,7 +67,7 @@ class Markers:
     @functools.cached_property
     def _byte_tokens(self) -> dict[int, int]:
         vocabulary = self._vocabulary
-        pieces = ((vocabulary.piece(t), t) for t in range(vocabulary.size) if t not in vocabulary.control)
+        pieces = ((vocabulary.piece(token), token) for token in range(vocabulary.size) if token not in self._tokens)
         return {piece[0]: token for piece, token in pieces if len(piece) == 1}
 
     def _probe_strips(self, marker: str) -> tuple[bool, bool]:
@@ -77,4 +86,4 @@ def _any_of(words: Iterable[str]) -> str:
             branches.append(re.escape(shared) + _any_of(word[len(shared) :] for word in group))
         else:
             may_end = True
-    return f"(?:{'|'.join(branches)}){'?' * may_end}" if branches else ""
+    return f"(?:{'|'.join(branches)}){'?' if may_end else ''}" if branches else ""

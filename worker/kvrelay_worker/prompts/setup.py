@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_worker.config.answers import SAMPLING_RANGES, AnswerConfig
+from kvrelay_worker.engine import builtin_templates
+from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.prompts.conversation import read_kwargs
@@ -20,22 +21,48 @@ log = logging.getLogger(__name__)
 _IN_GGUF = {"temp": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repeat_penalty": "penalty_repeat"}
 
 
-def prompter_maker(config: AnswerConfig) -> Callable[[Weights], Prompter]:
-    """Raises ModelError for what is wrong with the settings, before any time goes into loading a model."""
-    try:
-        template = Path(config.chat_template).read_text(encoding="utf-8-sig") if config.chat_template else None
-    except (OSError, UnicodeDecodeError) as error:
-        raise ModelError(f"cannot read --chat-template {config.chat_template}: {error}") from None
-    defaults = _defaults(config)
+@dataclasses.dataclass(frozen=True)
+class PrompterMaker:
+    """The operator's template and defaults, from which a Prompter is made once there is a vocabulary."""
 
-    def make(weights: Weights) -> Prompter:
-        sampling = _recommended(weights)
-        sampling.MergeFrom(defaults.sampling)
+    template: str | None
+    defaults: Defaults
+
+    def __call__(self, weights: Weights) -> Prompter:
+        return self._make(weights.vocabulary, _recommended(weights))
+
+    def load(self, paths: list[Path]) -> Prompter:
+        """Makes the Prompter that helper processes share. What it builds now, none of them has to build again."""
+        vocabulary = Vocabulary.load_alone(paths)
+        prompter = self._make(vocabulary, _recommended(vocabulary))
+        prompter.warm()
+        return prompter
+
+    def _make(self, vocabulary: Vocabulary, sampling: pb.Sampling) -> Prompter:
+        sampling.MergeFrom(self.defaults.sampling)
         if fields := sampling.ListFields():
-            log.info("sampling defaults: %s", ", ".join(f"{field.name} {value:g}" for field, value in fields))
-        return Prompter(weights.vocabulary, template, dataclasses.replace(defaults, sampling=sampling))
+            log.info("sampling defaults: %s", ", ".join(f"{field.name} {_shown(value)}" for field, value in fields))
+        return Prompter(vocabulary, self.template, dataclasses.replace(self.defaults, sampling=sampling))
 
-    return make
+
+def prompter_maker(config: AnswerConfig) -> PrompterMaker:
+    """Raises ModelError for what is wrong with the settings, before any time goes into loading a model."""
+    return PrompterMaker(_template(config.chat_template) if config.chat_template else None, _defaults(config))
+
+
+def _template(given: str) -> str:
+    """--chat-template is a file, or else the name of a built-in format, or else the Jinja itself."""
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        if given in builtin_templates.names() or "{{" in given or "{%" in given:
+            return given
+        names = "" if Path(given).suffix == ".jinja" else f". Built in are: {', '.join(builtin_templates.names())}"
+        raise ModelError(f"cannot read --chat-template {given}: {error}{names}") from None
+
+
+def _shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, int | float) else str(value)
 
 
 def _defaults(config: AnswerConfig) -> Defaults:
@@ -57,10 +84,11 @@ def _defaults(config: AnswerConfig) -> Defaults:
     return Defaults(sampling, variables, reasons, level, config.reasoning_budget, config.reasoning_budget_message)
 
 
-def _recommended(weights: Weights) -> pb.Sampling:
+def _recommended(model: Weights | Vocabulary) -> pb.Sampling:
+    """The sampling settings that the model's file names."""
     sampling = pb.Sampling()
     for name, key in _IN_GGUF.items():
-        if (text := weights.metadata(f"general.sampling.{key}")) is not None:
+        if (text := model.metadata(f"general.sampling.{key}")) is not None:
             try:
                 # Other programs spell a top_k that is off as -1.
                 _set(sampling, name, 0 if (name, text) == ("top_k", "-1") else float(text))
@@ -73,4 +101,6 @@ def _set(sampling: pb.Sampling, name: str, value: float) -> None:
     low, high = SAMPLING_RANGES[name]
     if not low <= value <= high:  # NaN fails too
         raise ValueError(f"{value:g} is not from {low:g} to {high:.10g}")
-    setattr(sampling, "temperature" if name == "temp" else name, int(value) if name == "top_k" else value)
+    name = "temperature" if name == "temp" else name
+    # An unset field reads as a zero of its type.
+    setattr(sampling, name, type(getattr(sampling, name))(value))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from kvrelay_worker.prompts.builtin import Builtin, builtin_names
+from kvrelay_worker.engine import builtin_templates
 from kvrelay_worker.prompts.sandbox import Program, TemplateError
 
 __all__ = ["Template", "TemplateError"]
@@ -42,7 +42,7 @@ class Template:
 
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
         self.source = source
-        self._program = Builtin(source) if source in builtin_names() else Program(source)
+        self._program = None if source in builtin_templates.names() else Program(source)
         self._defaults: dict[str, Any] = {**constants, "add_generation_prompt": True}
         # llama-server always sets this switch, and so QwQ's and DeepSeek-R1's templates take its absence for "off".
         if _OFF_UNLESS_SET.search(source) and not _HAS_DEFAULT.search(source):
@@ -55,7 +55,19 @@ class Template:
         """The text for `messages` and `tools`. It opens the assistant's turn, unless `add_generation_prompt` is off."""
         return self._render(variables, self._spelling)
 
+    @property
+    def takes_parts(self) -> bool:
+        return bool(self._spelling.roles_with_parts)
+
+    @property
+    def takes_arguments_as_text(self) -> bool:
+        return self._spelling.arguments_as_text
+
     def _render(self, variables: Mapping[str, Any], spelling: _Spelling) -> str:
+        if self._program is None:
+            turns = [(message["role"], message["content"] or "") for message in variables["messages"]]
+            opens_answer = variables.get("add_generation_prompt", True)
+            return builtin_templates.render(self.source, turns, opens_answer=opens_answer)
         now = datetime.now()
         values = self._defaults | {name: now.strftime(form) for name, form in _DATES.items() if name in self.source}
         if "functions" in self._program.inputs:  # FireFunction's name for the tools, which it wants as text
