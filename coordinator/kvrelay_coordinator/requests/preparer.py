@@ -19,6 +19,7 @@ from kvrelay_coordinator.core.cluster import catalog
 from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.fleet.fleet import Fleet, WorkerLostError
+from kvrelay_coordinator.observe.record import waiting_for_worker
 from kvrelay_coordinator.requests.images import load_images
 
 if TYPE_CHECKING:
@@ -67,11 +68,14 @@ class Preparer:
 
     async def wait_for(self, look: Callable[[], T | None], model: str = "") -> T:
         """Waits until `look` finds something in the fleet, for at most --worker-wait."""
+        if (found := look()) is not None:
+            return found
         try:
-            async with asyncio.timeout(self._config.worker_wait):
-                while (found := look()) is None:
-                    await self._fleet.changed()
-                return found
+            with waiting_for_worker():
+                async with asyncio.timeout(self._config.worker_wait):
+                    while (found := look()) is None:
+                        await self._fleet.changed()
+                    return found
         except TimeoutError:
             states = ", ".join(f"{view.id or view.address} is {view.state}" for view in self._fleet.views[:8])
             wanted = f" for {model[:200]}" if model else ""

@@ -13,8 +13,8 @@ _NUL = secrets.token_hex(16)
 
 @functools.cache
 def names() -> tuple[str, ...]:
-    found = (ctypes.c_char_p * llama_cpp.llama_chat_builtin_templates(None, 0))()  # type: ignore[arg-type]
-    llama_cpp.llama_chat_builtin_templates(found, len(found))  # type: ignore[arg-type]
+    found = (ctypes.c_char_p * llama_cpp.llama_chat_builtin_templates(None, 0))()
+    llama_cpp.llama_chat_builtin_templates(found, len(found))
     return tuple(name.decode() for name in found)
 
 

@@ -160,7 +160,8 @@ class _Call:
         if not connection.poll(_WALL_FACTOR * self.cpu_limit_s):
             return Reply(error=UnavailableError("a helper process of the worker does not answer"), spent=True)
         # Its priority cannot be raised again.
-        return Reply._replace(connection.recv(), spent=True)
+        reply: Reply = connection.recv()
+        return reply._replace(spent=True)
 
     def abandon(self) -> None:
         """Wakes the thread that waits for the reply, which then ends the helper."""

@@ -100,7 +100,7 @@ def detect(template: Template) -> Dialect:
 def turn_framing(template: Template) -> str:
     """Text that holds whatever the template writes to start and end a turn, a tool's result included."""
     chats = ([_SYSTEM, _USER, _ANSWER, _USER], [_USER, _ANSWER, _USER])
-    framing = [_render(template, chat, tools, add_generation_prompt=False) for chat in chats for tools in (None, [])]
+    framing = [_render(template, chat, [], add_generation_prompt=False) for chat in chats]
     # What follows a call's arguments ends the call as well, and the tags of calls are not framing.
     unanswered = _render(template, _exchange("probe-value")[:-1], [PROBE_TOOL], add_generation_prompt=False)
     call_end = unanswered.partition("probe-value")[2]

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+from jinja2.exceptions import SecurityError
 from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import SandboxedEnvironment, SecurityError, modifies_known_mutable
+from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 
 from kvrelay_worker.prompts.limits import MAX_PROMPT_CHARS
 
@@ -100,7 +101,7 @@ class _Sandbox(SandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(callee, "__self__", None)
         changes = isinstance(owner, list | dict) and modifies_known_mutable(owner, callee.__name__)
         if changes and id(owner) in context[_GIVEN].ids:

@@ -69,7 +69,8 @@ class Template:
             opens_answer = variables.get("add_generation_prompt", True)
             return builtin_templates.render(self.source, turns, opens_answer=opens_answer)
         now = datetime.now()
-        values = self._defaults | {name: now.strftime(form) for name, form in _DATES.items() if name in self.source}
+        values = dict(self._defaults)
+        values.update((name, now.strftime(form)) for name, form in _DATES.items() if name in self.source)
         if "functions" in self._program.inputs:  # FireFunction's name for the tools, which it wants as text
             functions = [tool["function"] for tool in variables.get("tools") or ()]
             values["functions"] = json.dumps(functions, ensure_ascii=False, indent=2)
@@ -94,7 +95,7 @@ class Template:
         self._settle([[_USER, calling, result]], [_TOOL], [as_text, null, as_text | null])
         thought = {"reasoning_content": _PROBE}
         silent_call = calling | {"tool_calls": [call | {"function": {"name": "probe", "arguments": {"key": "a"}}}]}
-        chats = [[_USER, silent_call | thought, result], [_USER, answer | thought]]
+        chats: list[list[Any]] = [[_USER, silent_call | thought, result], [_USER, answer | thought]]
         self._settle(chats, [_TOOL], [{"reasoning_key": key} for key in _REASONING_KEYS[1:] if key in self.source])
 
     def _settle(self, chats: Sequence[list[Any]], tools: list[Any], changes: Sequence[dict[str, Any]]) -> None:
