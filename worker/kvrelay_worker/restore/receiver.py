@@ -26,8 +26,7 @@ class Inbox:
         n_tokens = len(job.tokens) if moving else job.n_prompt
         reusable_tokens = job.n_prompt if runtime.engine.exact else n_tokens
         held = MISS if job.work.cold else runtime.cache.whole_pages(job.chain, reusable_tokens)
-        self.held_pages = len(held.headers)
-        self.grant = wpb.Grant(lease=job.lease, held_pages=self.held_pages, sharing=runtime.links.offer)
+        self.grant = wpb.Grant(lease=job.lease, held_pages=len(held.headers), sharing=runtime.links.offer)
         self._loader = Loader(runtime, job, n_tokens, job.staging)
         self.priming = asyncio.create_task(self._loader.feed_cached(runtime.cache.read(held.headers)))
 

@@ -8,6 +8,7 @@ import numpy as np
 from kvrelay_common.pages import PAGE_TOKENS, page_start
 from kvrelay_worker.engine.context import Logits
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.scheduler.jobs import Job
 from kvrelay_worker.state import buffers
 from kvrelay_worker.state.cache import Cache
@@ -40,8 +41,8 @@ class CheckpointPolicy:
 class Archive:
     """Exports a slot's pages, checkpoints and logits as they become whole, and caches them."""
 
-    def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy) -> None:
-        self._engine, self._cache, self._policy = engine, cache, policy
+    def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy, files: FileWatch | None = None) -> None:
+        self._engine, self._cache, self._policy, self._files = engine, cache, policy, files or FileWatch()
 
     def stops(self, job: Job) -> list[int]:
         """Where the prompt has checkpoints, its end included. Any thread may ask."""
@@ -72,7 +73,9 @@ class Archive:
     def page(self, job: Job, end: int) -> Section:
         """Exports the page that ends at token `end`, without caching it."""
         memory = buffers.take(job.units.page_bytes(job.chain.cuts, end))
-        return Section.of(PAGE, job.chain, end, job.units.export_page(job.slot, job.chain.cuts, end, memory))
+        data = job.units.export_page(job.slot, job.chain.cuts, end, memory)
+        self._files.check()  # an export has a drafter catch up, which reads its weights
+        return Section.of(PAGE, job.chain, end, data)
 
     def prefilled(self, job: Job, row: Logits | None) -> list[Section]:
         """Stores what the last chunk of prompt completed. Returns the checkpoint and logits taken at its end."""
@@ -126,7 +129,9 @@ class Archive:
         if not job.units.needs_checkpoint:
             return []
         memory = buffers.take(job.units.checkpoint_bytes(job.slot))
-        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, job.units.export_checkpoint(job.slot, memory))]
+        data = job.units.export_checkpoint(job.slot, memory)
+        self._files.check()
+        return [Section.of(CHECKPOINT, job.chain, job.n_tokens, data)]
 
     def _store_pages(self, job: Job, n_tokens: int) -> None:
         while job.archived_tokens < n_tokens:
