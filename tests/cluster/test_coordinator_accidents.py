@@ -41,7 +41,7 @@ def test_another_models_name_is_refused_after_a_restart(rig, tiny, worker):
     coordinator.wait_for(lambda status: any(w.healthy for w in status.workers), "the worker that is left")
     with pytest.raises(kvrelay.UnavailableError, match="is unreachable"):
         coordinator.client.generate("hello", model="b", max_tokens=1)
-    assert coordinator.client.generate("hello", model="gpt-4o", max_tokens=1).model == "a"
+    assert coordinator.client.generate("hello", model="gpt-4o", max_tokens=1).started.model == "a"
 
 
 @pytest.mark.parametrize("pause_s", [2.5, pytest.param(14, marks=pytest.mark.optin)])
