@@ -152,6 +152,76 @@ def test_dark_light_and_narrow(watched, page):
     assert page.evaluate("document.querySelector('.request .track').clientWidth") > 250
 
 
+def ended(number, **fields):
+    """A request as /live/state gives it."""
+    lanes = [[["tokenize", "", 0, 20], ["queue", "", 20, 90], ["prefill", "w", 90, 300], ["decode", "w", 300, 900]]]
+    request = {"id": f"{number:08x}" * 3, "started": 1e9 + number, "outcome": "ok", "total_ms": 900, "lanes": lanes}
+    request |= {"route": "remote", "prefill_worker": "kvrelay-prefill-0:50061", "route_reason": "faster", "choices": 1}
+    request |= {"decode_worker": "kvrelay-decode-11:50061", "prompt_tokens": 120_000, "generated_tokens": 16_000}
+    return request | {"cached_tokens": 0, "workers": [], "fallback_details": [], "first_token_ms": 300} | fields
+
+
+@pytest.fixture
+def overrides(page):
+    """What is put in here overrules the coordinator's state."""
+    overrides = {}
+    page.route("**/live/state", lambda route: route.fulfill(json=route.fetch().json() | overrides))
+    yield overrides
+    page.unroute_all(behavior="wait")
+
+
+def test_requests_are_found_by_a_lost_worker_or_as_failed_and_an_open_one_stays(page, overrides):
+    loss = {"reason": "worker_lost", "worker": "dead-0", "detail": MARKUP, "choice": 0, "at_ms": 250}
+    overrides["requests"] = [
+        ended(1, first_token_ms=100, workers=["dead-0", "decode-0"], fallbacks="worker_lost", fallback_details=[loss]),
+        ended(2, first_token_ms=200, outcome="unavailable"),
+        ended(3, first_token_ms=400, outcome="cancelled"),
+        ended(4, first_token_ms=900),
+    ]
+    expect(page.locator(".tile", has_text="median").locator("strong")).to_have_text("300 ms")
+    for wanted, number in [("failed", 2), ("dead-0", 1)]:
+        page.get_by_label("Filter requests").fill(wanted)
+        expect(page.locator(".who")).to_have_text([f"{number:08x}"])
+    page.locator(".request summary").click()
+    cause = page.get_by_text(f"worker_lost on dead-0 after 250 ms: {MARKUP}")
+    page.get_by_label("Filter requests").fill("")
+    overrides["requests"] = [ended(number) for number in range(5, 105)]
+    expect(page.locator(".request")).to_have_count(13)
+    expect(cause).to_be_visible()
+    page.locator(".request summary").last.click()
+    expect(page.locator(".request")).to_have_count(12)
+
+
+def test_nothing_is_cut_off_and_a_phone_shows_the_first_token(page, overrides):
+    overrides["requests"] = [ended(1, outcome="deadline_exceeded", fallbacks="worker_lost,transfer_failed")]
+    overrides["fallbacks"] = {"worker_lost": 1200, "transfer_failed": 340, "draining": 56}
+    overrides["totals"] = {"ok": 1_234_567, "failed": 12_345, "cancelled": 23_456, "generated_tokens": 0, "handoffs": 0}
+    expect(page.locator(".request summary")).to_contain_text("deadline_exceeded")
+    cut_off = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.textContent)"
+    for width in (1280, 900, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.locator(".tile > *, .route, .number, .who, html").evaluate_all(cut_off) == []
+        expect(page.locator(".request summary").get_by_text("300 ms")).to_be_visible()
+
+
+def test_a_double_click_sends_once_and_the_focus_is_kept(page, watched):
+    sent, send = [], page.get_by_role("button", name="Send")
+
+    def never_end(route):
+        sent.append(route.request)
+        route.continue_(post_data=route.request.post_data_json | {"grammar": 'root ::= "a"{3000}', "max_tokens": 3000})
+
+    page.route("**/v1/chat/completions", never_end)
+    page.get_by_label("Try a prompt").fill("hello")
+    with watched.held_streams():
+        send.dblclick(delay=50)
+        expect(page.locator("#answer")).to_have_text(re.compile("^aa+$"))
+        expect(send).to_be_focused()
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_label("Try a prompt")).to_be_focused()
+    assert len(sent) == 1
+
+
 def test_the_shell_is_open_under_a_strict_policy(watched):
     for path in files.FILES:
         response = httpx.get(watched.url(watched.pair.coordinator, path), trust_env=False)

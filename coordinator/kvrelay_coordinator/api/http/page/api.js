@@ -33,7 +33,7 @@ export async function call(path, signal, body) {
   const response = await fetch(path, {
     signal,
     // Not `authorization`, which a proxy in front may be using.
-    headers: key ? { "x-api-key": key } : {},
+    headers: { ...(key && { "x-api-key": key }), ...(body && { "content-type": "application/json" }) },
     ...(body && { method: "POST", body: JSON.stringify(body) }),
   });
   if (response.ok) return response;

@@ -29,6 +29,11 @@ function sparkline(rates) {
   return titled(`The last minute, up to ${count(top)} tokens/s`, el("span.spark", bars));
 }
 
+function median(sorted) {
+  const middle = (sorted.length - 1) / 2;
+  return (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2;
+}
+
 const tile = (name, value, note, tone = "plain") =>
   el("div.card.tile", el("span.muted", name), el(`strong.${tone}`, value), el("small.muted", note));
 
@@ -44,7 +49,7 @@ function drawTiles(state) {
     tile("Tokens/s", rates.length ? count(rates.at(-1)) : "–", sparkline(rates)),
     tile(
       "First token, median",
-      firsts.length ? duration(firsts[firsts.length >> 1]) : "–",
+      firsts.length ? duration(median(firsts)) : "–",
       firsts.length ? `worst of the last ${firsts.length}: ${duration(firsts.at(-1))}` : "no request yet",
     ),
     tile("Running / queued", `${count(state.running)} / ${count(state.queued)}`, endings.filter(Boolean).join(", ")),
@@ -54,7 +59,7 @@ function drawTiles(state) {
       `of ${plural(prompt_tokens, "prompt token")}`,
     ),
     tile("Verified handoffs", count(state.totals.handoffs), `${size(state_bytes)} of state moved`),
-    titled(why, tile("Fallbacks", count(fallbacks), why || "nothing was done twice", fallbacks ? "warn" : "plain")),
+    tile("Fallbacks", count(fallbacks), why || "nothing was done twice", fallbacks ? "warn" : "plain"),
   ]);
 }
 

@@ -32,9 +32,11 @@ function take({ error, choices: [choice] = [], prompt_progress: progress, usage,
   }
 }
 
+// Send stays where it is, and can keep the focus: Stop in its place would take a double click's second half.
 function setAsking(controller) {
   asking = controller;
-  $("send").hidden = Boolean(asking);
+  $("send").setAttribute("aria-disabled", Boolean(asking));
+  if (!asking && document.activeElement === $("stop")) $("prompt").focus();
   $("stop").hidden = !asking;
 }
 
@@ -66,6 +68,9 @@ async function ask() {
 $("try").addEventListener("submit", (event) => {
   event.preventDefault();
   if (!asking) ask();
+});
+$("send").addEventListener("click", (event) => {
+  if (event.detail > 1) event.preventDefault(); // a short answer may have ended between the two clicks
 });
 $("stop").addEventListener("click", () => asking?.abort());
 $("prompt").addEventListener("keydown", (event) => {

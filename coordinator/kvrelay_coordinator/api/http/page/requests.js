@@ -1,6 +1,6 @@
 // Running and recent requests, as a waterfall.
 
-import { $, count, duration, el, facts, placed, show, shortener, size, titled } from "./dom.js";
+import { $, count, duration, el, facts, placed, plural, show, shortener, size, titled } from "./dom.js";
 
 const TICKS = 5;
 // The room that a stretch with no request gets, as a share of the time with some.
@@ -9,6 +9,9 @@ const IDLE_SHARE = 0.1;
 let requests = [];
 // Kept between updates, so that an open row stays open.
 let rows = new Map();
+
+const keyOf = (request) => `${request.started} ${request.id}`;
+const isOpen = (request) => rows.get(keyOf(request))?.open;
 
 // Where each request starts on one clock, in ms. A long idle stretch is cut short, and its place is in `cuts`.
 function onOneClock(chosen) {
@@ -57,11 +60,10 @@ function track(request, { starts, cuts, length }) {
       `${phase}${worker && ` on ${worker}`}: ${duration(to - from)}`,
       placed(el(`i.${phase}`), (start + from) / length, (to - from) / length),
     );
-  const lanes = request.lanes.length ? request.lanes : [[["tokenize", "", 0, request.total_ms]]];
   return el(
     "span.track",
     cuts.map((cut) => titled(`idle for ${duration(cut.idle)}`, placed(el("i.cut"), cut.at / length, cut.length / length))),
-    lanes.map((lane) => el("span.lane", lane.map(bar))),
+    request.lanes.map((lane) => el("span.lane", lane.map(bar))),
   );
 }
 
@@ -81,14 +83,20 @@ function summary(request, axis) {
     el("span.who", titled(outcome || "running", el(`i.dot.${tone}`)), el("code", request.id.slice(0, 8))),
     el("span.route", notes),
     track(request, axis),
-    el("span.number", request.choices && `${count(request.prompt_tokens)} / ${count(request.generated_tokens)}`),
+    el("span.number.tokens", request.choices && `${count(request.prompt_tokens)} / ${count(request.generated_tokens)}`),
     el("span.number", request.first_token_ms && duration(request.first_token_ms)),
     el("span.number", duration(request.total_ms)),
   ];
 }
 
+function fallbackLine({ reason, worker, detail, choice, at_ms }, request) {
+  const where = [worker && ` on ${worker}`, request.choices > 1 && ` in choice ${choice}`, ` after ${duration(at_ms)}`];
+  return el("li", el("span.warn", reason), where, detail && `: ${detail}`);
+}
+
 function details(request) {
   const time = (ms) => ms && duration(ms);
+  const fallbacks = request.fallback_details.map((fallback) => fallbackLine(fallback, request));
   return facts([
     ["Id", el("code", request.id)],
     ["Trace", request.trace_id && el("code", request.trace_id)],
@@ -97,22 +105,28 @@ function details(request) {
     ["API", request.api],
     ["Model", request.model],
     ["Route", request.route && `${routeOf(request)} (${request.route_reason})`],
+    ["Workers", request.workers.join(", ")],
     ["Choices", request.choices > 1 && count(request.choices)],
     ["Attempts", request.attempts > request.choices && count(request.attempts)],
-    ["Fallbacks", request.fallbacks?.replaceAll(",", ", ")],
     ["Prompt", request.choices && `${count(request.prompt_tokens)} tokens, ${count(request.cached_tokens)} cached`],
+    ["Answer", request.choices && plural(request.generated_tokens, "token")],
     ["State moved", request.state_bytes && size(request.state_bytes)],
     ["Drafts", request.drafted && `${count(request.accepted)} of ${count(request.drafted)} accepted`],
+    ["First token", time(request.first_token_ms)],
+    ["Tokenize", time(request.tokenize_ms)],
     ["Queue", time(request.queue_ms)],
     ["Prefill", time(request.prefill_ms)],
     ["Transfer", time(request.transfer_ms)],
     ["Decode", time(request.decode_ms)],
+    ["Fallbacks", fallbacks.length && el("ul", fallbacks)],
   ]);
 }
 
 function matches(request, wanted) {
-  const { id, trace_id, outcome, api, model, prefill_worker, decode_worker, fallbacks } = request;
-  const words = [trace_id, id, outcome || "running", api, model, prefill_worker, decode_worker, fallbacks];
+  const { id, trace_id, outcome, api, model, workers, fallbacks } = request;
+  // The words in which the totals count it.
+  const ending = { "": "running", ok: "done", cancelled: "cancelled" }[outcome] ?? "failed";
+  const words = [trace_id, id, outcome, ending, api, model, ...workers, fallbacks];
   // An answer's id, such as chatcmpl-…, has the request's in it.
   return words.join(" ").toLowerCase().includes(wanted) || wanted.includes(id);
 }
@@ -121,12 +135,14 @@ const few = shortener($("more-requests"), 12, draw);
 
 function draw() {
   const wanted = $("filter").value.trim().toLowerCase();
-  const chosen = few(requests.filter((request) => matches(request, wanted)));
+  const matching = requests.filter((request) => matches(request, wanted));
+  const first = new Set(few(matching));
+  const chosen = matching.filter((request) => first.has(request) || isOpen(request));
   const axis = ($("axis").value === "clock" ? onOneClock : fromEachStart)(chosen);
   const earlier = rows;
   rows = new Map();
   for (const request of chosen) {
-    const key = `${request.started} ${request.id}`;
+    const key = keyOf(request);
     const row = earlier.get(key) ?? el("details.request", el("summary.row"), el("div.about"));
     show(row.firstChild, summary(request, axis));
     show(row.lastChild, [details(request)]);
@@ -146,6 +162,9 @@ $("filter").addEventListener("input", draw);
 $("axis").addEventListener("change", draw);
 
 export function drawRequests(state) {
-  requests = state.requests.toSorted((a, b) => b.started - a.started);
+  const listed = new Set(state.requests.map(keyOf));
+  // An open row stays until it is closed, also once the coordinator has forgotten its request.
+  const held = requests.filter((request) => isOpen(request) && !listed.has(keyOf(request)));
+  requests = [...state.requests, ...held].toSorted((a, b) => b.started - a.started);
   draw();
 }
