@@ -41,7 +41,7 @@ def _offered(headers: Headers) -> list[bytes]:
 
 
 def _matches(offered: list[bytes], known: list[bytes]) -> bool:
-    """Compares digests, and all of them, so that the time shows neither a secret's length nor its place."""
+    """Whether an offered secret is known. All digests are compared, so the time shows neither length nor place."""
     return sum(hmac.compare_digest(one, other) for one in offered for other in known) > 0
 
 
@@ -64,7 +64,11 @@ def _serving(identity: Credentials, *, mutual: bool) -> grpc.ServerCredentials |
 
 
 class Security:
-    """A server's settings. Raises ConfigurationError."""
+    """A server's certificates and secrets.
+
+    `check_*` raise ConfigurationError for an address that would be unprotected. `admit_*` raise AuthenticationError
+    or PermissionDeniedError for a caller that may not come in.
+    """
 
     def __init__(
         self,
@@ -107,7 +111,7 @@ class Security:
         return _serving(self.front, mutual=False)
 
     def metrics_tls(self) -> ssl.SSLContext | None:
-        """A caller's certificate is optional there, since a Kubernetes probe has none."""
+        """TLS for a worker's metrics port. A caller's certificate is optional, since a Kubernetes probe has none."""
         if not self.node.cert:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -152,7 +156,7 @@ class Security:
             )
 
     def admit_operator(self, headers: Headers) -> None:
-        """On a coordinator's front, which asks for no certificate."""
+        """Asks for the cluster token on a coordinator's front, where callers show no certificate."""
         if _matches(_offered(headers), self._operators) or not (self._clients or self.mutual):
             return
         self.admit_client(headers)
@@ -165,7 +169,7 @@ class Security:
         raise PermissionDeniedError(f"this is an operator's call: it needs {wanted}")
 
     def admit_node(self, headers: Headers) -> None:
-        """On a worker, where TLS has already checked the certificate, if one is asked for."""
+        """Asks for the cluster token on a worker. TLS has already checked the certificate, if one is needed."""
         if self._operators and not _matches(_offered(headers), self._operators):
             raise AuthenticationError("the cluster token is missing or wrong")
 
@@ -175,7 +179,7 @@ class Security:
             raise AuthenticationError("/metrics needs a metrics key or an API key, as `authorization: Bearer KEY`")
 
     def admit_worker_scraper(self, headers: Headers, *, certified: bool) -> None:
-        """A metrics key, or all that any other call to the worker needs."""
+        """Asks for a metrics key, or else all that any other call to the worker needs."""
         if _matches(_offered(headers), self._scrapers):
             return
         if self.mutual and not certified:

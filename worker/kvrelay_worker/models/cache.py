@@ -69,7 +69,7 @@ def recall(path: Path) -> dict[str, Any]:
 
 
 def remember(path: Path, record: dict[str, Any]) -> None:
-    """A record can always be worked out again, so failing to store it is not an error."""
+    """Stores a record for `recall`. It can always be worked out again, so a failure is not an error."""
     scratch = path.with_name(f"{uuid.uuid4().hex}.partial")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A model that is on this machine's disk."""
+
     name: str  # what clients call the model
     paths: tuple[Path, ...]  # one GGUF, or all the parts of a split one in order
 
@@ -33,6 +35,7 @@ def part_names(filename: str) -> tuple[str, ...]:
 
 
 def from_path(path: Path) -> ModelFiles:
+    """The model that a GGUF file is, or is a part of. Raises ModelError."""
     check_gguf(path)
     parts = tuple(path.with_name(name) for name in part_names(path.name))
     for number, part in enumerate(parts, 1):

@@ -20,7 +20,7 @@ def _source_towards(host: str, port: int) -> str | None:
 
 
 def _own_host(etcd: EtcdConfig) -> str:
-    """Of a host's many addresses, the one from which it reaches etcd is on the cluster's network."""
+    """The address from which this host reaches etcd. Of its many, that one is on the cluster's network."""
     members = [split_address(url.partition("://")[2]) for url in etcd.urls]
     hosts = [host for member in members if (host := _source_towards(*member))]
     if not hosts:
@@ -29,7 +29,7 @@ def _own_host(etcd: EtcdConfig) -> str:
 
 
 async def register(etcd: EtcdConfig, instance: str, address: str) -> None:
-    """`address` is the advertised one, or else the one that the worker listens on. Runs until it is cancelled."""
+    """Keeps the worker listed until it is cancelled. `address` is its advertised one, or the one it listens on."""
 
     async def find_address() -> str:
         if not is_wildcard(address):
