@@ -58,6 +58,7 @@ async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announ
         stack.push_async_callback(relay.close)
         fronts: list[Listener | HttpListener] = []
         stack.push_async_callback(lambda: asyncio.gather(*(front.stop(config.shutdown_grace) for front in fronts)))
+        stack.callback(relay.stopping, config.shutdown_grace)  # runs just before the fronts stop
         for listener in listeners.values():
             add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
             add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]
