@@ -15,6 +15,7 @@ from kvrelay._credentials import Credentials
 from kvrelay.errors import KvrelayError, to_rpc_status
 from kvrelay_common.health import Health
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
+from kvrelay_common.tracebacks import forget_frames
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
@@ -129,9 +130,12 @@ def typed_errors(handler: Handler) -> Handler:
         try:
             return await handler(service, request, context)
         except KvrelayError as error:
-            await context.abort(*to_rpc_status(error))
+            status = to_rpc_status(error)
+            forget_frames(error)
         except (grpc.aio.InternalError, asyncio.InvalidStateError):
             return None  # a write to a peer that has left: there is nobody to tell
+        del request  # gRPC keeps the exception that an abort raises, and so this frame, in a reference cycle
+        return await context.abort(*status)
 
     return cast(Handler, guarded)
 
