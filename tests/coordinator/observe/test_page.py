@@ -196,7 +196,7 @@ def test_nothing_is_cut_off_and_a_phone_shows_the_first_token(page, overrides):
     overrides["requests"] = [ended(1, outcome="deadline_exceeded", fallbacks="worker_lost,transfer_failed")]
     overrides["fallbacks"] = {"worker_lost": 1200, "transfer_failed": 340, "draining": 56}
     overrides["totals"] = {"ok": 1_234_567, "failed": 12_345, "cancelled": 23_456, "generated_tokens": 0, "handoffs": 0}
-    expect(page.locator(".request summary")).to_contain_text("deadline_exceeded")
+    expect(page.locator(".request summary")).to_contain_text(["deadline_exceeded"])
     cut_off = "all => all.filter(one => one.scrollWidth > one.clientWidth).map(one => one.textContent)"
     for width in (1280, 900, 360):
         page.set_viewport_size({"width": width, "height": 800})
