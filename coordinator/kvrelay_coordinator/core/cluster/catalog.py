@@ -37,9 +37,6 @@ class Binding:
         return self.covers(worker) or (worker.weights != self.weights and worker.report.kin in self.kins)
 
 
-Pin = Binding
-
-
 def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
     """The workers that decode, or all of them if none does."""
     return [worker for worker in workers if worker.role != "prefill"] or workers
