@@ -1083,6 +1083,7 @@ class DecodeOpen(_message.Message):
     FEED_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
     MOVING_FIELD_NUMBER: _builtins.int
+    MOVABLE_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     max_tokens: _builtins.int
     """Counts `accepted` too. With zero the prompt's state is only cached, and `committed` ends the work: at once if
@@ -1107,6 +1108,8 @@ class DecodeOpen(_message.Message):
     """The state will come from a worker that is still generating this answer. It covers the prompt, `accepted` and
     whatever that worker generates until it pauses. The receipt and the tokens go on from there.
     """
+    movable: _builtins.bool
+    """The coordinator acts on `leave`."""
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
@@ -1145,10 +1148,11 @@ class DecodeOpen(_message.Message):
         feed: _builtins.bytes = ...,
         stream: _builtins.int = ...,
         moving: _builtins.bool = ...,
+        movable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "mirostat_mu", b"mirostat_mu", "prompt_logprobs", b"prompt_logprobs", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "window", b"window", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "feed", b"feed", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mirostat_mu", b"mirostat_mu", "moving", b"moving", "prompt_logprobs", b"prompt_logprobs", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "stream", b"stream", "window", b"window", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_mirostat_mu", b"_mirostat_mu", "_prompt_logprobs", b"_prompt_logprobs", "accepted", b"accepted", "choice", b"choice", "covered_tokens", b"covered_tokens", "feed", b"feed", "grammar", b"grammar", "local", b"local", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "mirostat_mu", b"mirostat_mu", "movable", b"movable", "moving", b"moving", "prompt_logprobs", b"prompt_logprobs", "prompt_tail", b"prompt_tail", "reasoning_limit", b"reasoning_limit", "sampling", b"sampling", "stream", b"stream", "window", b"window", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -1249,6 +1253,7 @@ class DecodeResponse(_message.Message):
     MOVED_FIELD_NUMBER: _builtins.int
     MOVE_FAILED_FIELD_NUMBER: _builtins.int
     SENT_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -1285,6 +1290,12 @@ class DecodeResponse(_message.Message):
     def sent(self) -> Global___Sent:
         """State that has reached the receiver of a move."""
 
+    @_builtins.property
+    def leave(self) -> Global___Fault:
+        """The worker wants this running stream moved, as when it drains. It goes on meanwhile. If it is still here some
+        seconds later, this comes again as `fault`.
+        """
+
     def __init__(
         self,
         *,
@@ -1300,12 +1311,13 @@ class DecodeResponse(_message.Message):
         moved: Global___Manifest | None = ...,
         move_failed: Global___Fault | None = ...,
         sent: Global___Sent | None = ...,
+        leave: Global___Fault | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "leave", b"leave", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed", b"committed", "event", b"event", "fallback", b"fallback", "fault", b"fault", "grant", b"grant", "leave", b"leave", "move_failed", b"move_failed", "moved", b"moved", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "pulled", b"pulled", "receipt", b"receipt", "sent", b"sent", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled", "prompt_logprobs", "moved", "move_failed", "sent"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["grant", "progress", "receipt", "tokens", "fault", "fallback", "committed", "pulled", "prompt_logprobs", "moved", "move_failed", "sent", "leave"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
