@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -59,7 +59,8 @@ class Driver:
         if not self._plan.may_go_local:
             del opening.work.images[:]
         self._commands.put_nowait(wpb.DecodeRequest(open=opening))
-        call = self._decode.stub.Decode(self._command_stream())
+        call = self._decode.stub.Decode()
+        self._spawn(self._write(call))
         reader = self._spawn(self._read(Side.DECODE, self._decode, call, self._on_decode))
         try:
             abort = await self._outcome
@@ -68,7 +69,7 @@ class Driver:
                 self._commands.put_nowait(None)
                 await asyncio.wait([reader], timeout=_MOVE_CLOSE_S)
                 return abort
-            await cancel(*self._tasks[1:])
+            await cancel(*self._tasks[2:])
             if abort and abort.needs_reset:
                 with suppress(WorkerLostError, grpc.aio.AioRpcError):  # the end of the lease resets the slot too
                     await self._decode.ask(self._decode.stub.ResetSlot(wpb.ResetSlotRequest(lease=self._attempt.lease)))
@@ -79,13 +80,17 @@ class Driver:
             return abort
         finally:
             self._attempt.finish()
-            self._commands.put_nowait(None)
             call.cancel()
-            await cancel(*self._tasks)
+            # An ended task's error refers back to this driver, which would keep the request alive in a cycle.
+            tasks, self._tasks = self._tasks, []
+            await cancel(*tasks)
 
-    async def _command_stream(self) -> AsyncIterator[wpb.DecodeRequest]:
-        while command := await self._commands.get():
-            yield command
+    async def _write(self, call: grpc.aio.StreamStreamCall[wpb.DecodeRequest, wpb.DecodeResponse]) -> None:
+        """Sends the commands, until None. If the call fails, its reader finds out why."""
+        with suppress(grpc.RpcError, asyncio.InvalidStateError, grpc.aio.InternalError):
+            while command := await self._commands.get():
+                await call.write(command)
+            await call.done_writing()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def pass_on_error(task: asyncio.Task[None]) -> None:

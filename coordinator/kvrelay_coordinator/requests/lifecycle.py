@@ -47,7 +47,7 @@ class Lifecycle:
         self.n_preparing += n_jobs
         try:
             return await prepare()
-        except KvrelayError as error:
+        except (KvrelayError, asyncio.CancelledError) as error:
             _forget_frames(error)
             raise
         finally:

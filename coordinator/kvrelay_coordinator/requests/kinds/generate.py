@@ -66,6 +66,7 @@ class Generate(Request):
         choices, digest = [], blake3()
         for number, prompt in enumerate(request.prompts):
             asked = wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
+            asked.context_tokens = 0 if window else binding.context_tokens
             asked.text_bias.update(request.sampling.text_bias)
             prepared = await self.services.preparer.prepare(binding, asked)
             demand = self._demand(binding, prompt, prepared, window)

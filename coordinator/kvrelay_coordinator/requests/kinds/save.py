@@ -31,7 +31,8 @@ class Save(Request):
 
     async def prepare(self) -> Sequence[Job]:
         binding, (prompt,) = await self.bind(self.model), self._request.prompts
-        prepared = await self.services.preparer.prepare(binding, wpb.PrepareRequest(prompt=prompt))
+        asked = wpb.PrepareRequest(prompt=prompt, context_tokens=binding.context_tokens)
+        prepared = await self.services.preparer.prepare(binding, asked)
         keys = PromptKeys(prepared.response.tokens, self._request.cache_salt)
         validation.token_budget(self._request, prompt, keys.n_tokens, binding.context_tokens)
         demand = Demand(binding, keys, projector=prepared.projector, may_hand_off=False)
