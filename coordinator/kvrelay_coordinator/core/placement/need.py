@@ -1,5 +1,0 @@
-"""The old name of a Demand."""
-
-from typing import Any
-
-Need = Any
