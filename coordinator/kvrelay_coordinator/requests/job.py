@@ -71,7 +71,7 @@ class Request(ABC):
 
     async def bind(self, model: str, weights: str = "") -> Binding:
         """Waits for a worker of the model."""
-        binding = await self.services.preparer.pin(model, weights)
+        binding = await self.services.preparer.bind(model, weights)
         self.record.model = binding.model
         return binding
 

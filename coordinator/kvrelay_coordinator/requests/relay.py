@@ -84,15 +84,21 @@ class Relay:
                 name: getattr(request, name) for name in ("add_special", "parse_special") if request.HasField(name)
             }
             asked = wpb.PrepareRequest(prompt=request.prompt, with_text=request.with_text, **given)
-            prepared = await self._preparer.prepare(await self._preparer.pin(request.model), asked)
+            prepared = await self._preparer.prepare(await self._preparer.bind(request.model), asked)
             return pb.TokenizeResponse(tokens=prepared.response.tokens, text=prepared.response.text)
 
         return await self._lifecycle.admit(ask)
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         async def ask() -> pb.DetokenizeResponse:
-            spelled = await self._preparer.spell(await self._preparer.pin(request.model), list(request.tokens))
+            spelled = await self._preparer.spell(await self._preparer.bind(request.model), list(request.tokens))
             return pb.DetokenizeResponse(text=spelled.text, pieces=[token.piece for token in spelled.tokens])
+
+        return await self._lifecycle.admit(ask)
+
+    async def describe_model(self, request: pb.DescribeModelRequest) -> pb.DescribeModelResponse:
+        async def ask() -> pb.DescribeModelResponse:
+            return await self._preparer.describe(await self._preparer.bind(request.model))
 
         return await self._lifecycle.admit(ask)
 
