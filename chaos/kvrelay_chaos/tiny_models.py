@@ -261,6 +261,49 @@ def write(
     return path
 
 
+def write_encoder(path: Path, *, seed: int = 0, ranks: bool = False, trained_tokens: int = 512) -> Path:
+    """A BERT model that pools by the mean; or with `ranks`, one with a classifier, which scores pairs.
+
+    Its WordPiece vocabulary has the printable ASCII characters, so a text has a token for each but the spaces.
+    """
+    model, letters = _Builder(path, "bert", seed, 64, 0), [chr(code) for code in range(33, 127)]
+    writer, width, control = model.writer, model.width, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokens = [*control, *letters, *(f"\u2581{letter}" for letter in letters)]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if token in control else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_type_count(2)
+    writer.add_pad_token_id(0)
+    writer.add_unk_token_id(1)
+    writer.add_bos_token_id(2)
+    writer.add_sep_token_id(3)
+    writer.add_mask_token_id(4)
+    writer.add_context_length(trained_tokens)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(2 * width)
+    writer.add_block_count(2)
+    writer.add_head_count(_HEADS)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_causal_attention(False)
+    for name, rows in (("token_embd", len(tokens)), ("token_types", 2), ("position_embd", trained_tokens)):
+        model.tensor(f"{name}.weight", width, rows, spread=1.0)
+    norms, square = ["token_embd_norm"], (width, width)
+    for layer in range(2):
+        model.weights(layer, attn_q=square, attn_k=square, attn_v=square, attn_output=square)
+        model.weights(layer, ffn_up=(width, 2 * width), ffn_down=(2 * width, width))
+        norms += [f"blk.{layer}.attn_output_norm", f"blk.{layer}.layer_output_norm"]
+    for name in norms:
+        model.tensor(f"{name}.weight", width, mean=1.0, spread=0.05)
+        model.tensor(f"{name}.bias", width, spread=0.02)
+    if ranks:
+        model.tensor("cls.weight", *square)
+        model.tensor("cls.output.weight", width, 1)
+    else:
+        writer.add_pooling_type(gguf.PoolingType.MEAN)
+    model.finish()
+    return path
+
+
 def write_adapter(path: Path, family: str = "llama", *, seed: int = 0, width: int = 64, rank: int = 4) -> Path:
     """A LoRA adapter for K and V of the second layer, which has attention in every family that has any."""
     adapter = _Builder(path, family, seed, width, 0)

@@ -6,6 +6,8 @@ import functools
 import numpy as np
 import pytest
 
+from bare_handoff import hand_off
+from kvrelay_chaos import tiny_models
 from kvrelay_common.cuts import Cuts
 from kvrelay_worker.engine import library
 from kvrelay_worker.engine.context import Run
@@ -124,3 +126,36 @@ def test_state_is_exported_into_a_callers_buffer(tiny, family, drafts):
         assert buffer.tobytes() == export().tobytes() + b"\xab" * 8
         with pytest.raises(EngineError, match="cannot be written"):
             export(out=buffer[: n_bytes - 1])
+
+
+def test_a_slot_ends_where_learned_positions_do(tmp_path):
+    model = tiny_models._Builder(tmp_path / "gpt2.gguf", "gpt2", 0, 64, 0)
+    model.trained_tokens = 300
+    model.vocabulary(tiny_models.CHAT_TEMPLATE)
+    model.trunk(1)
+    model.writer.add_layer_norm_eps(1e-5)
+    model.tensor("position_embd.weight", 64, 300)
+    model.tensor("output_norm.bias", 64)
+    linear = {"attn_qkv": (64, 128), "attn_output": (64, 64), "ffn_up": (64, 128), "ffn_down": (128, 64)}
+    for name, shape in (linear | {"attn_norm": (64,), "ffn_norm": (64,)}).items():
+        model.tensor(f"blk.0.{name}.weight", *shape)
+        model.tensor(f"blk.0.{name}.bias", shape[-1])
+    model.finish()
+    engine = open_engine(tmp_path / "gpt2.gguf")
+    assert (engine.slot_tokens, engine.pool_tokens) == (300, 1024)
+
+
+def test_scattered_cells_are_seen_to_be_slow_only_without_flash_attention(tiny):
+    plain, flash = open_engine(tiny(), slots=3, flash_attention=False), open_engine(tiny(), slots=3)
+    for engine in (plain, flash):
+        engine.evaluate([Run(2, [5] * 256, 0, False)])
+        for position in range(256):
+            engine.evaluate([Run(slot, [5], position, False) for slot in (0, 1)])
+    together, scattered = (min(plain.slow_export_s(slot, 0, 256) for _ in range(5)) for slot in (2, 0))
+    assert scattered > 2 * together
+    assert (flash.slow_export_s(0, 0, 256), plain.holds_cells(0, 256)) == (0, True)
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+def test_the_planner_is_told_the_size_of_a_bare_handoff(tiny, family):
+    assert hand_off(tiny(family)) in ("dense", "mixed", "whole")

@@ -40,7 +40,7 @@ class Run(NamedTuple):
     tokens: Tokens | Sequence[int]
     position: Position
     wants_logits: bool
-    # So many of the last tokens are drafts, and each gets a row of logits too.
+    # So many tokens before the last get a row of logits too: they have drafts after them, or are being scored.
     drafted: int = 0
     # Takes the place of `tokens` and `position`. Such a run is alone in its batch, and gives no logits.
     patch: Patch | None = None
@@ -48,7 +48,7 @@ class Run(NamedTuple):
     hidden: Rows | None = None
 
 
-def _pointer(array: NDArray[Any], element: Any) -> Any:
+def pointer_to(array: NDArray[Any], element: Any) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(element))
 
 
@@ -90,15 +90,15 @@ class Context:
         self._ids_address = self._ids.ctypes.data
         self._id_pointers = np.zeros(capacity, np.uintp)
         self._batch = llama_cpp.llama_batch(
-            token=_pointer(self._tokens, ctypes.c_int32),
-            pos=_pointer(self._positions, ctypes.c_int32),
-            n_seq_id=_pointer(self._ones, ctypes.c_int32),
-            seq_id=_pointer(self._id_pointers, ctypes.POINTER(ctypes.c_int32)),
-            logits=_pointer(self._outputs, ctypes.c_int8),
+            token=pointer_to(self._tokens, ctypes.c_int32),
+            pos=pointer_to(self._positions, ctypes.c_int32),
+            n_seq_id=pointer_to(self._ones, ctypes.c_int32),
+            seq_id=pointer_to(self._id_pointers, ctypes.POINTER(ctypes.c_int32)),
+            logits=pointer_to(self._outputs, ctypes.c_int8),
         )
         if target:
             self._hidden = np.zeros((capacity, self.hidden_width), np.float32)
-            self._batch.embd = _pointer(self._hidden, ctypes.c_float)
+            self._batch.embd = pointer_to(self._hidden, ctypes.c_float)
 
     def _open(self) -> None:
         self._handle = open_context(self._weights, self.shape, self._target._handle if self._target else None)
@@ -180,8 +180,8 @@ class Context:
         if not patch.causal and len(patch.embeddings) > self.shape.micro_batch_tokens:
             raise EngineError(f"an image of {len(patch.embeddings)} tokens does not fit --ubatch-size")
         batch = llama_cpp.llama_batch.from_buffer_copy(self._batch)
-        batch.token, batch.embd = None, _pointer(patch.embeddings, ctypes.c_float)
-        batch.pos = _pointer(patch.positions, ctypes.c_int32)
+        batch.token, batch.embd = None, pointer_to(patch.embeddings, ctypes.c_float)
+        batch.pos = pointer_to(patch.positions, ctypes.c_int32)
         llama_cpp.llama_set_causal_attn(self._handle, patch.causal)
         try:
             return int(llama_cpp.llama_decode(self._handle, batch))
@@ -213,7 +213,7 @@ class Context:
     def read(self, sequence: int, *, partial: bool = False, out: Blob | None = None) -> Blob:
         """The sequence's state, at the start of `out` or in a new array."""
         blob = space_for(self.state_bytes(sequence, partial=partial), out)
-        data = _pointer(blob, ctypes.c_uint8)
+        data = pointer_to(blob, ctypes.c_uint8)
         written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, len(blob), sequence, _flags(partial))
         if not written or written != len(blob):
             raise EngineError(f"llama.cpp wrote {written} of {len(blob)} bytes of state: {library.take_errors()}")
@@ -221,7 +221,7 @@ class Context:
 
     def write(self, sequence: int, blob: Blob, *, partial: bool = False) -> None:
         """Loads state, and raises unless llama.cpp consumed exactly the blob. The sequence may then hold anything."""
-        data, sequence = _pointer(blob, ctypes.c_uint8), self._checked(sequence)
+        data, sequence = pointer_to(blob, ctypes.c_uint8), self._checked(sequence)
         consumed = llama_cpp.llama_state_seq_set_data_ext(self._handle, data, len(blob), sequence, _flags(partial))
         if not consumed or consumed != len(blob):
             raise EngineError(f"llama.cpp read {consumed} of {len(blob)} bytes of state: {library.take_errors()}")

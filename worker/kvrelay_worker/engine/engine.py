@@ -9,17 +9,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvrelay_common.pace import EFFICIENT_CHUNK
-from kvrelay_common.pages import Position, fingerprint_digest, text_position
+from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
-from kvrelay_worker.engine.families import Dense, family_of, has_own_memory
+from kvrelay_worker.engine.families import Dense, Whole, family_of, has_own_memory
 from kvrelay_worker.engine.layout import EngineOptions, fingerprint_of, lay_out
 from kvrelay_worker.engine.pickers import sampling_threads
 from kvrelay_worker.engine.shifting import shifts_cleanly
 from kvrelay_worker.engine.weights import Weights
-from kvrelay_worker.errors import EngineError
+from kvrelay_worker.errors import EngineError, ModelError
 
 _CANARY_TOKENS = 4
+# How much longer llama.cpp takes to copy a tiny piece of state than to count it.
+_COPY_TO_COUNT_RATIO = 60
 
 
 class Engine:
@@ -32,6 +34,8 @@ class Engine:
         self, weights: Weights, weights_digest: str, options: EngineOptions, head_of: "Engine | None" = None
     ) -> None:
         """With `head_of`, this engine runs the MTP head that drafts for that one."""
+        if weights.is_encoder:
+            raise ModelError(f"{weights.architecture} models cannot generate text: they embed or rerank")
         self.options = options
         self.weights, self.vocabulary = weights, weights.vocabulary
         self.sampling_threads = sampling_threads(options.threads, weights.vocabulary_size, on_gpu=bool(weights.gpus))
@@ -39,7 +43,11 @@ class Engine:
         layout, family = lay_out(weights, options), family_of(weights, head=head_of is not None)
         self.pool_tokens = layout.context_tokens * layout.contexts
         self.slot_tokens = min(layout.context_tokens, options.most_slot_tokens or layout.context_tokens)
+        if weights.has_tensor("position_embd.weight"):  # llama.cpp aborts on a position that it has no row for
+            self.slot_tokens = min(self.slot_tokens, weights.trained_tokens)
         self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
+        # The longest chunk that may have a row of logits for each token.
+        self.scored_tokens = min(layout.shape.outputs, self.batch_tokens)
         self._slots_per_context = options.slots // layout.contexts
         # First, while there is memory for its trial.
         self.shifts = not (options.exact or head_of or has_own_memory(weights)) and shifts_cleanly(
@@ -75,6 +83,26 @@ class Engine:
         self._cell_bytes = scan.cell_bytes_of(memory.export_page(sequence, 0, 2))
         self._canary_checkpoint_bytes = len(memory.export_checkpoint(sequence))
         memory.context.wipe(zero=False)
+        # Whether each checkpoint holds the state of all the tokens before it, so that sending several seldom pays.
+        self.checkpoints_grow = isinstance(memory, Whole) and not self.weights.is_recurrent
+        if self.checkpoints_grow:
+            self._state_sizes = self._measure_growth(PAGE_TOKENS)  # compressed caches grow in steps
+        elif self.weights.is_hybrid and self.weights.window_tokens:  # only the window's part of it grows
+            token_bytes, rest_bytes = self._measure_growth(1)
+            self._state_sizes = self._page_token_bytes, rest_bytes + token_bytes * self.weights.window_tokens
+        else:
+            window = max(self.weights.window_tokens // _CANARY_TOKENS, 1)
+            self._state_sizes = self._page_token_bytes, self._canary_checkpoint_bytes * window * self.needs_checkpoint
+
+    def _measure_growth(self, span: int) -> tuple[int, int]:
+        """What a token adds to a checkpoint, and the rest of its size, measured at `span` tokens and twice that."""
+        memory, sequence = self._locate(0)
+        sizes, span = [], min(span, self.batch_tokens, memory.context.shape.cells // 2)
+        for start in (0, span):
+            memory.context.evaluate([Run(sequence, [0] * span, text_position(start), False)])
+            sizes.append(memory.checkpoint_bytes(sequence))
+        memory.context.wipe(zero=False)
+        return (sizes[1] - sizes[0]) // span, max(2 * sizes[0] - sizes[1], 0)
 
     def _time_steps(self) -> tuple[float, float]:
         """First estimates of a prompt token's time and a decode step's."""
@@ -98,9 +126,8 @@ class Engine:
         return self._page_base_bytes + n_tokens * self._page_token_bytes
 
     def state_sizes(self) -> tuple[int, int]:
-        """The bytes of a token in a page, and roughly those of a checkpoint."""
-        window = self.weights.window_tokens // _CANARY_TOKENS
-        return self._page_token_bytes, self._canary_checkpoint_bytes * max(window, 1) * self.needs_checkpoint
+        """The bytes that each token adds to a handoff, and roughly those that its checkpoint has besides."""
+        return self._state_sizes
 
     def max_checkpoint_bytes(self, n_tokens: int) -> int:
         """A bound on a checkpoint's size. It grows no faster than its sequence, and a recurrent one not at all."""
@@ -129,6 +156,16 @@ class Engine:
         """The attention state of the positions from `start` up to `end`, in `out` or in a new array."""
         memory, sequence = self._locate(slot)
         return memory.export_page(sequence, start, end, out)
+
+    def slow_export_s(self, slot: int, start: int, end: int) -> float:
+        """Roughly what scattered cells would add to the time of `export_page`.
+
+        Without flash attention V is transposed, and llama.cpp copies each run of cells of each of its rows apart.
+        """
+        if self.options.flash_attention:
+            return 0.0
+        memory, sequence = self._locate(slot)
+        return _COPY_TO_COUNT_RATIO * memory.count_page_s(sequence, start, end)
 
     def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:
         memory, sequence = self._locate(slot)

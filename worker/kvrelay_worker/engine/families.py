@@ -3,6 +3,7 @@
 The context's last sequence is scratch space, and is empty between calls.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
@@ -15,23 +16,10 @@ from kvrelay_worker.errors import EngineError
 
 _BLOB_HEADER_BYTES = 8
 _NO_BYTES: Blob = np.empty(0, np.uint8)
-# These keep indexer or compressed caches beside attention, which copying by range is not known to get right.
-_OWN_MEMORY = frozenset(
-    [
-        "deepseek32",
-        "deepseek4",
-        "deepseek41",
-        "dots3note",
-        "glm-dsa",
-        "glm5-next",
-        "hy_v4",
-        "kimi-k31",
-        "minimax-m3",
-        "mistral-large4",
-        "moshi",
-        "qwen4exp",
-    ]
-)
+# These keep indexer or compressed caches beside attention. The first have a cell for each position there too, so
+# they can be cut into pages. With the others, llama.cpp aborts on a ranged copy or is not known to get it right.
+_OWN_MEMORY_PAGED = frozenset(["deepseek32", "glm-dsa", "hy_v4", "minimax-m3", "mistral-large4"])
+_OWN_MEMORY_WHOLE = frozenset(["deepseek4", "deepseek41", "dots3note", "glm5-next", "kimi-k31", "moshi", "qwen4exp"])
 
 
 class Dense:
@@ -65,6 +53,14 @@ class Dense:
         with self._borrow_scratch() as scratch:
             self.context.share(sequence, scratch, start, end)
             return self._read_attention(scratch, out)
+
+    def count_page_s(self, sequence: int, start: int, end: int) -> float:
+        """The CPU time that llama.cpp takes to count a page's bytes, which it does piece by piece as it would copy."""
+        with self._borrow_scratch() as scratch:
+            self.context.share(sequence, scratch, start, end)
+            started_s = time.thread_time()
+            self.context.state_bytes(scratch)
+            return time.thread_time() - started_s
 
     def _read_attention(self, scratch: int, out: Blob | None) -> Blob:
         return self.context.read(scratch, out=out)
@@ -129,6 +125,9 @@ class Whole(Dense):
     def attention_bytes(self, sequence: int) -> int:
         return 0
 
+    def count_page_s(self, sequence: int, start: int, end: int) -> float:
+        return 0.0
+
     def export_page(self, sequence: int, start: int, end: int, out: Blob | None = None) -> Blob:
         return _NO_BYTES
 
@@ -138,11 +137,12 @@ class Whole(Dense):
 
 
 def has_own_memory(weights: Weights) -> bool:
-    return weights.architecture in _OWN_MEMORY
+    """Whether the model has a cache of its own design, which is not known to shift or to undo drafts."""
+    return weights.architecture in _OWN_MEMORY_PAGED | _OWN_MEMORY_WHOLE
 
 
 def family_of(weights: Weights, *, head: bool = False) -> type[Dense]:
     """The class that splits this model's state. An MTP `head` has attention alone, also in a hybrid model."""
-    if weights.is_recurrent or has_own_memory(weights):
+    if weights.is_recurrent or weights.architecture in _OWN_MEMORY_WHOLE:
         return Whole
     return Mixed if (weights.is_hybrid and not head) or weights.window_tokens else Dense

@@ -37,7 +37,7 @@ class Packer:
         self.needs_checkpoint = bool(self._row_bytes) or any(engine.needs_checkpoint for engine in self._engines)
 
     def state_sizes(self) -> tuple[int, int]:
-        """The bytes of a token in a page, and roughly those of a checkpoint."""
+        """The bytes that each token adds to a handoff, and roughly those that its checkpoint has besides."""
         token_bytes, checkpoint_bytes = map(sum, zip(*(engine.state_sizes() for engine in self._engines), strict=True))
         return token_bytes, checkpoint_bytes + self._row_bytes
 
@@ -83,17 +83,16 @@ class Packer:
         start, end = cuts.floor(page_start(end)), cuts.floor(end)
         if start == end:  # the page lies inside one tile
             return _NO_BYTES
-        if out is None:  # until the chaos harness's engine takes `out`
-            target = self.engine.export_page(slot, cuts.position(start), cuts.position(end))
-            if not self.drafter:
-                return target
-            blob[: len(target)] = target
-        else:
-            target = self.engine.export_page(slot, cuts.position(start), cuts.position(end), blob)
+        target = self.engine.export_page(slot, cuts.position(start), cuts.position(end), blob)
         if self.drafter:
             self.drafter.catch_up(slot)
         draft = self._draft.export_page(slot, start, end) if self._draft else _NO_BYTES
         return self._join(_Parts(target, draft), blob)
+
+    def slow_export_s(self, slot: int, cuts: Cuts, end: int) -> float:
+        """Roughly what scattered cells would add to the time of `export_page`. Zero with flash attention."""
+        start, end = cuts.floor(page_start(end)), cuts.floor(end)
+        return self.engine.slow_export_s(slot, cuts.position(start), cuts.position(end))
 
     def import_page(self, slot: int, blob: Blob, cuts: Cuts, end: int, keep: int) -> None:
         bounds = start, _, keep = cuts.floor(page_start(end)), cuts.floor(end), cuts.floor(keep)

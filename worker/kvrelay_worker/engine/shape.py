@@ -10,6 +10,9 @@ from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 
 MICRO_BATCH_TOKENS = 512
+POOLINGS = ("none", "mean", "cls", "last", "rank")  # in llama.cpp's order
+# Every context has room for the logits of so many tokens, in which a prompt is scored.
+SCORED_TOKENS = 64
 _QUANT_BLOCK = 32
 
 
@@ -33,6 +36,8 @@ class ContextShape:
     flash_attention: bool = True
     # If not, the state stays in RAM.
     kv_offload: bool = True
+    # One of POOLINGS, for a context that gives vectors in place of logits.
+    pooling: str | None = None
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -42,7 +47,8 @@ class ContextShape:
     @property
     def outputs(self) -> int:
         """The most rows of logits in a batch."""
-        return min(self.sequences * (1 + self.draft_tokens), max(self.batch_tokens, self.sequences))
+        wanted = self.batch_tokens if self.pooling else max(self.sequences * (1 + self.draft_tokens), SCORED_TOKENS)
+        return min(wanted, max(self.batch_tokens, self.sequences))
 
 
 def _check(weights: Weights, shape: ContextShape) -> None:
@@ -85,6 +91,8 @@ def open_context(weights: Weights, shape: ContextShape, target: Any = None, *, w
     if watcher:
         params.cb_eval = watcher
     params.offload_kqv = shape.kv_offload
+    if shape.pooling:
+        params.embeddings, params.pooling_type = True, POOLINGS.index(shape.pooling)
     weights.rope.apply(params)
     params.kv_unified = True  # copying a range of cells needs it
     params.swa_full = False

@@ -77,12 +77,19 @@ class Weights:
 
     def _describe(self, path: Path) -> None:
         self.architecture = self.metadata("general.architecture") or "unknown"
-        if (
-            llama_cpp.llama_model_has_encoder(self.handle)
-            or llama_cpp.llama_model_is_diffusion(self.handle)
-            or self.metadata(f"{self.architecture}.attention.causal") == "false"
+        has_encoder = llama_cpp.llama_model_has_encoder(self.handle)
+        if llama_cpp.llama_model_is_diffusion(self.handle) or (
+            has_encoder and llama_cpp.llama_model_has_decoder(self.handle)
         ):
-            raise ModelError(f"{path} is a {self.architecture} model: only causal, decoder-only models are served")
+            raise ModelError(
+                f"{path} is a {self.architecture} model: diffusion and encoder-decoder models are not served"
+            )
+        # Such a model can only embed or rerank.
+        self.is_encoder: bool = (
+            has_encoder
+            or self.metadata(f"{self.architecture}.attention.causal") == "false"
+            or self.architecture.startswith("gemma-embedding")
+        )
         count = library.function("_Z21llama_model_n_devicesPK11llama_model", ctypes.c_int32, ctypes.c_void_p)
         get = library.function(
             "_Z22llama_model_get_devicePK11llama_modeli", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
@@ -138,9 +145,12 @@ class Weights:
 
     def uses_long_rope(self, cells: int) -> bool:
         """Whether a context of that size gets the long factors of a LongRoPE model, such as Phi-3."""
-        find = library.function("_ZNK11llama_model10get_tensorEPKc", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
         padded = cells + -cells % _CELL_PADDING
-        return padded > self._original_tokens and bool(find(self.handle, b"rope_factors_long.weight"))
+        return padded > self._original_tokens and self.has_tensor("rope_factors_long.weight")
+
+    def has_tensor(self, name: str) -> bool:
+        find = library.function("_ZNK11llama_model10get_tensorEPKc", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+        return bool(find(self.handle, name.encode()))
 
     def close(self) -> None:
         """Frees the model. Every context on it must be closed first."""

@@ -15,6 +15,7 @@ from kvrelay_worker.engine.estimate import Estimator
 from kvrelay_worker.engine.fit import DEFAULT_SLOTS
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.offload import Offload
+from kvrelay_worker.engine.pooler import Pooler
 from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
@@ -86,9 +87,29 @@ def _options(config: WorkerConfig, weights: Weights) -> EngineOptions:
     return dataclasses.replace(options, ctx=tokens * contexts)
 
 
-def load_engine(
+def _pools(config: WorkerConfig, weights: Weights) -> bool:
+    """Whether the model is to embed or rerank. Raises ModelError for flags that cannot go with that."""
+    if not (config.embedding or config.reranking or config.pooling or weights.is_encoder):
+        return False
+    if config.reranking and config.pooling not in (None, "rank"):
+        raise ModelError(f"--reranking is --pooling rank, and cannot go with --pooling {config.pooling}")
+    if config.speculate or config.exact:
+        raise ModelError("--speculate and --exact are for a model that generates, and this one embeds or reranks")
+    return True
+
+
+def _warn_of_slow_attention(weights: Weights, options: EngineOptions) -> None:
+    if lacking := gpus_without_flash_attention(weights, lay_out(weights, options).shape):
+        log.warning(
+            "%s cannot run flash attention on this model with K %s and V %s, so attention runs on the CPU, slowly: "
+            "try other cache types, or --flash-attn off",
+            *(",".join(lacking), options.type_k, options.type_v),
+        )
+
+
+def load_model(
     config: WorkerConfig, files: models.ModelFiles, make_engine: MakeEngine, *, beside: Sequence[Path] = ()
-) -> Engine:
+) -> Engine | Pooler:
     """Loads the model, leaving room for the files `beside` it: a projector and a draft model."""
     offload, rope, mtp = _offload(config), _rope(config), config.speculate == "mtp"
     adapters = resolve_adapters(config.lora, config.lora_scaled)
@@ -102,26 +123,31 @@ def load_engine(
         if not dry.devices and (config.gpu_layers or config.tensor_split):
             cause = "--device names none" if config.device else "this build of llama.cpp finds none"
             log.warning("a GPU was asked for, but %s: running on the CPU", cause)
-        options = _options(config, dry)
-        if config.fit == "on" and config.split_mode != "row":  # llama.cpp counts split rows on one GPU
+        pools, options = _pools(config, dry), _options(config, dry)
+        if config.fit == "on" and not pools and config.split_mode != "row":  # llama.cpp counts split rows on one GPU
             others = [*beside, *(adapter.path for adapter in adapters)]
             with contextlib.closing(Estimator(files.paths, dry, others, mtp=mtp)) as estimator:
                 offload, options = fitting.settle(config, estimator, options)
         dry.close()
         digest = models.weights_digest(files)
         weights = Weights(files.paths, offload, mtp=mtp, rope=rope, adapters=adapters)
-        if lacking := gpus_without_flash_attention(weights, lay_out(weights, options).shape):
-            log.warning(
-                "%s cannot run flash attention on this model with K %s and V %s, so attention runs on the CPU, slowly: "
-                "try other cache types, or --flash-attn off",
-                ",".join(lacking),
-                options.type_k,
-                options.type_v,
-            )
+        _warn_of_slow_attention(weights, options)
         try:
+            if pools:
+                options = dataclasses.replace(options, ctx=None if config.ctx is None else options.ctx)
+                return Pooler(weights, digest, options, "rank" if config.reranking else config.pooling)
             engine = make_engine(weights, digest, options)
         except EngineError as error:
             raise ModelError(f"{files.paths[0]}: {error}") from None
     if engine.slot_tokens > weights.trained_tokens:
         log.warning("the model was trained on %d tokens: longer requests may get poor answers", weights.trained_tokens)
     return engine
+
+
+def load_engine(
+    config: WorkerConfig, files: models.ModelFiles, make_engine: MakeEngine, *, beside: Sequence[Path] = ()
+) -> Engine:
+    """As `load_model`, for a caller that needs a model that generates."""
+    if isinstance(loaded := load_model(config, files, make_engine, beside=beside), Pooler):
+        raise ModelError(f"{files.paths[0]} embeds or reranks, and cannot generate text")
+    return loaded
