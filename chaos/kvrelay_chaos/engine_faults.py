@@ -55,11 +55,15 @@ class FaultyEngine(Engine):
     def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
         board = self._switchboard
         time.sleep(board.held("slow") or 0)
+        if board.held("broken"):
+            raise EngineError("an injected failure of every step")
+        if not any(any(run.tokens) for run in runs):  # the worker's own warm-up or test prompt
+            return super().evaluate(runs)
         while board.held("hang"):
             time.sleep(0.05)
         if (fatal := board.held("fatal_token")) is not None and any(fatal in run.tokens for run in runs):
             os.kill(os.getpid(), signal.SIGKILL)
-        if board.held("broken") or board.take("step_fails"):
+        if board.take("step_fails"):
             raise EngineError("an injected failure of a step")
         return super().evaluate(runs)
 

@@ -22,7 +22,7 @@ def test_a_keep_that_ends_inside_a_tile_drops_it_and_loses_no_other_cell(tiny):
     engine.evaluate([Run(0, tile, 5, False, patch=Patch(np.ones((16, 64), np.float32), places, True))])
     tokens = [7] * 5 + tile + [8]
     job = Job(wpb.Work(), tokens, Chain(b"", "", tokens), len(tokens), print, n_tokens=21, next_pos=9)
-    job.slot, job.units, job.goal = 0, Packer(engine), Answer(None, 100, None, Window(40, 10))
+    job.slot, job.packer, job.goal = 0, Packer(engine), Answer(None, 100, None, Window(40, 10))
     for _ in range(100):
         engine.evaluate([Run(0, [8], job.next_pos, False)])
         job.n_tokens, job.next_pos = job.n_tokens + 1, job.next_pos + 1

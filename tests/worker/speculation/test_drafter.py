@@ -8,7 +8,7 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.layout import EngineOptions
-from kvrelay_worker.engine.units import Units
+from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import ModelError
 from kvrelay_worker.scheduler.speculation.governor import Governor, Record
@@ -30,7 +30,7 @@ def load(target, speculate, **settings):
     config = WorkerConfig(model=str(target), speculate=speculate, **settings)
     files = draft_files(config)
     engine = Engine(Weights([target], mtp=speculate == "mtp"), "", EngineOptions(3, 1, 2048, draft_tokens=4))
-    return Units(engine, load_drafter(config, engine, files))
+    return Packer(engine, load_drafter(config, engine, files))
 
 
 @pytest.fixture(params=KINDS)

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class Account:
+    """Counts one call's events."""
+
     def __init__(self, metrics: Metrics, job: Job) -> None:
         self._metrics, self._job = metrics, job
         self._started_s = time.monotonic()
@@ -36,8 +38,7 @@ class Account:
             self._fault = event.reason  # without its detail, which may quote the request
             metrics.faults.labels(event.reason).inc()
 
-    def sending_tokens(self) -> None:
-        now_s = time.monotonic()
+    def sending_tokens(self, now_s: float) -> None:
         if self._tokens_sent_s is None:
             self._metrics.first_token.observe(now_s - self._started_s)
         else:

@@ -33,7 +33,7 @@ class Call:
         receiving: bool = False,
     ) -> None:
         """Raises a Fault or an InvalidRequestError for work that this worker must not start."""
-        units = runtime.kinship.units_for(work, receiving=receiving)
+        packer = runtime.kinship.units_for(work, receiving=receiving)
         if not work.prompt:
             raise InvalidRequestError("the prompt is empty", field="prompt")
         tokens = [*work.prompt, *accepted]
@@ -44,7 +44,7 @@ class Call:
         self._tasks: list[asyncio.Task[None]] = []
         chain = Chain(work.fingerprint, work.cache_salt, tokens)
         self.job = Job(work, tokens, chain, len(work.prompt), self._deliver)
-        self.job.units, self.job.cacheable = units, work.fingerprint == runtime.engine.fingerprint_digest
+        self.job.packer, self.job.cacheable = packer, work.fingerprint == runtime.engine.fingerprint_digest
         self.job.image_ends = image_ends(chain, work.images)
         self._account = Account(metrics, self.job)
 
@@ -52,7 +52,9 @@ class Call:
         self._account.note(event)
         self._events.put_nowait(event)
 
-    def _spawn(self, work: Awaitable[None]) -> None:
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        """Runs the work until the call ends. If it fails, that is the job's last event."""
+
         async def report_failure() -> None:
             try:
                 await work
@@ -63,6 +65,7 @@ class Call:
                 raise
 
         self._tasks.append(asyncio.create_task(report_failure()))
+        return self._tasks[-1]
 
     async def _free_slot(self) -> None:
         """Ends the job. Await it before the stream ends, since that tells the coordinator that the slot is free."""

@@ -10,6 +10,8 @@ from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.state.cache import PageChanges
 
+_FEATURES = (wpb.FEATURE_FULL_SAMPLING, wpb.FEATURE_MOVES, wpb.FEATURE_PREFILL_AHEAD, wpb.FEATURE_FEED)
+
 
 def describe(
     config: WorkerConfig,
@@ -54,6 +56,7 @@ def describe(
         max_prefill_tokens=config.max_prefill or 0,
         rotation_tokens=rotation_tokens,
         no_rotation=no_rotation,
+        features=_FEATURES,
     )
 
 

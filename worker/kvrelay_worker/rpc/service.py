@@ -10,9 +10,8 @@ from typing import Any
 
 import grpc
 
-from kvrelay.errors import UnavailableError
+from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.logs import fields
@@ -21,12 +20,14 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.observe.metrics import Metrics
 from kvrelay_worker.restore.pull import offer
 from kvrelay_worker.restore.receiver import Inbox
-from kvrelay_worker.rpc.decode import DecodeCall, add_token
+from kvrelay_worker.rpc.decode import DecodeCall
+from kvrelay_worker.rpc.outlets import Feed
 from kvrelay_worker.rpc.prefill import PrefillCall
 from kvrelay_worker.rpc.preparing import prepare
 from kvrelay_worker.rpc.report import add_page_changes, describe
+from kvrelay_worker.rpc.tokens import spelled_token
 from kvrelay_worker.runtime import Runtime
-from kvrelay_worker.scheduler.jobs import Event, Job, Sampled
+from kvrelay_worker.scheduler.jobs import Event, Job
 from kvrelay_worker.transfer.frames import Encoder
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,9 @@ _REPORT_GAP_S = 0.005
 _MAX_SERVED_MODELS = 4096
 
 
-class WorkerService(WorkerServiceServicer):
+class WorkerService:
+    """Implements WorkerService, and knows whether the worker is loading, ready or draining."""
+
     def __init__(
         self,
         config: WorkerConfig,
@@ -51,6 +54,7 @@ class WorkerService(WorkerServiceServicer):
         self.runtime: Runtime | None = None
         self.draining = self.stopping = False
         self._inboxes: dict[bytes, Inbox] = {}
+        self._feeds: dict[bytes, Feed] = {}
         self._watchers: set[asyncio.Event] = set()
         self.open_calls = 0
         # The models that the cluster has served, in order, kept for coordinators that start later. It only grows.
@@ -172,14 +176,21 @@ class WorkerService(WorkerServiceServicer):
         return await prepare(self._loaded(request.weights), request)
 
     @typed_errors
+    async def PrepareInputs(self, request: wpb.PrepareInputsRequest, context: Context) -> wpb.PrepareInputsResponse:
+        raise UnavailableError("this worker generates text, and gives no vectors")
+
+    @typed_errors
+    async def Pool(self, request: wpb.PoolRequest, context: Context) -> wpb.PoolResponse:
+        raise UnavailableError("this worker generates text, and gives no vectors")
+
+    @typed_errors
     async def Spell(self, request: wpb.SpellRequest, context: Context) -> wpb.SpellResponse:
         vocabulary = self._loaded(request.weights).engine.vocabulary
 
         def spell() -> wpb.SpellResponse:
-            response = wpb.SpellResponse(text=vocabulary.detokenize(request.tokens))
-            for token in request.tokens:
-                add_token(response, vocabulary, Sampled(token, []))
-            return response
+            text = vocabulary.detokenize(request.tokens)
+            tokens = (spelled_token(vocabulary, token, end=token in vocabulary.ends) for token in request.tokens)
+            return wpb.SpellResponse(text=text, tokens=tokens)
 
         return await asyncio.to_thread(spell)
 
@@ -189,7 +200,14 @@ class WorkerService(WorkerServiceServicer):
             commands = aiter(commands)
             first = await anext(commands, wpb.DecodeRequest())
             try:
-                call = DecodeCall(self._loaded(), self.metrics, first.open, self._inboxes)
+                call = DecodeCall(
+                    self._loaded(),
+                    self.metrics,
+                    first.open,
+                    inboxes=self._inboxes,
+                    feed=self._feeds.get(first.open.feed),
+                    new_encoder=self._new_encoder,
+                )
                 await call.prepare()
                 self._grant(call.job)
             except Fault as fault:
@@ -197,6 +215,18 @@ class WorkerService(WorkerServiceServicer):
                 await context.write(wpb.DecodeResponse(fault=fault.to_proto()))
             else:
                 await call.run(commands, context.write)
+
+    @typed_errors
+    async def Feed(self, request: wpb.FeedRequest, context: Context) -> None:
+        if not request.feed or request.feed in self._feeds:
+            raise InvalidRequestError("a feed needs a name of its own", field="feed")
+        feed = self._feeds[request.feed] = Feed()
+        try:
+            async for response in feed.messages():
+                await context.write(response)
+        finally:
+            del self._feeds[request.feed]
+            feed.close()
 
     @typed_errors
     async def Prefill(self, request: wpb.PrefillRequest, context: Context) -> None:

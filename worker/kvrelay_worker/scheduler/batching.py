@@ -1,11 +1,14 @@
-"""Chooses what the next step evaluates: a token for every stream, and then one chunk of prompt that fits their gap.
+"""Chooses what a step evaluates: a token for every stream, and then a chunk of prompt if the streams can spare it.
 
-The two never share a batch. With the unified cache every token of such a batch attends over the cells of all its
-sequences, which on a CPU costs far more than a second pass through the weights.
+A stream's next token is due within its gap. A chunk that is too long for that, since a shorter one would be
+inefficient, waits until the streams have run ahead: the coordinator then passes their tokens on evenly while it runs.
+
+Streams and prompts never share a batch. With the unified cache every token of such a batch attends over the cells of
+all its sequences, which on a CPU costs far more than a second pass through the weights. This module reads no clock.
 """
 
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kvrelay_common.pace import EFFICIENT_CHUNK, slack_s
 from kvrelay_common.pages import PAGE_TOKENS, page_start
@@ -15,18 +18,30 @@ from kvrelay_worker.scheduler.pace import PaceMeter
 # Each job, with the count of tokens that its slot will hold afterwards.
 Batch = list[tuple[Job, int]]
 
-# The prompt with the least left goes first, but every so often the oldest, which therefore never starves.
-_OLDEST_EVERY = 4
+# Prompts go by priority and then by deadline. Every so many chunks go to the shortest of the most urgent instead, so
+# that it is not stuck behind a long one that is overdue, and to the earliest deadline of any priority, lest it starve.
+_SHORTEST_EVERY, _ANY_PRIORITY_EVERY = 4, 16
+
+
+class Chunk(NamedTuple):
+    """The next piece of prompt, and what the streams must do before it."""
+
+    batch: Batch
+    # How far ahead of their clients they must be, and the gap at which clients get their tokens meanwhile.
+    lead_s: float = 0.0
+    spacing_s: float = 0.0
+    # If they are not ahead after this many rounds, the rounds have become slower, and the chunk goes all the same.
+    most_rounds: float = 0.0
 
 
 def _is_ready(job: Job) -> bool:
-    """Not while it waits for the projector."""
+    """False until the job's next image tile is encoded."""
     tile = job.chain.cuts.next_tile(job.n_tokens)
     return tile is None or job.n_tokens < tile.start or tile.start in job.patches
 
 
 def _within_tiles(job: Job, end: int) -> int:
-    """A batch is all text, or all of one tile."""
+    """Moves a chunk's end so that it is all text, or all of one tile."""
     if (tile := job.chain.cuts.next_tile(job.n_tokens)) is None:
         return end
     if job.n_tokens < tile.start:
@@ -35,55 +50,86 @@ def _within_tiles(job: Job, end: int) -> int:
 
 
 class Batcher:
+    """Makes the batches of each step from the jobs that hold slots."""
+
     def __init__(self, meter: PaceMeter, batch_tokens: int, *, exact: bool) -> None:
         self._meter, self._batch_tokens, self._exact = meter, batch_tokens, exact
-        self._turns = itertools.count(1)
+        self._chunks_taken = self._rounds_waited = 0
 
-    def _streams(self, jobs: Sequence[Job]) -> list[Job]:
+    def _is_stream(self, job: Job) -> bool:
         # An exact replay goes one token at a time, as the undisturbed run did.
-        return [
-            job
-            for job in jobs
-            if job.state is State.DECODING
-            or (self._exact and job.state is State.PREFILLING and job.n_tokens >= job.n_prompt)
-        ]
+        replays = self._exact and job.state is State.PREFILLING and job.n_tokens >= job.n_prompt
+        return job.state is State.DECODING or replays
 
     def round(self, jobs: Sequence[Job]) -> list[Batch]:
-        batch = [(job, job.n_tokens + 1) for job in self._streams(jobs)]
+        """A token for each stream: in one batch, unless one by one is faster."""
+        batch = [(job, job.n_tokens + 1) for job in jobs if self._is_stream(job)]
         if len(batch) > 1 and not self._exact:
             depth = sum(end for _, end in batch) / len(batch)
             if self._meter.should_batch(len(batch), depth):
                 return [batch]
         return [[entry] for entry in batch]
 
-    def chunk(self, jobs: Sequence[Job], round_s: float) -> Batch:
-        """`round_s` is what the streams' last round took."""
-        streams = self._streams(jobs)
-        waiting = [job for job in jobs if job.state is State.PREFILLING and job not in streams and _is_ready(job)]
-        if not waiting:
-            return []
-        if next(self._turns) % _OLDEST_EVERY:
-            waiting.sort(key=lambda job: len(job.tokens) - job.n_tokens)
+    def chunk(self, jobs: Sequence[Job], round_s: float) -> Chunk | None:
+        """The chunk that is next, if any prompt waits. `round_s` is what the streams' last round took."""
+        if not (waiting := self._prompts_in_order(jobs)):
+            return None
         first, start = waiting[0], waiting[0].n_tokens
         if self._exact:
             # Text goes by the page grid, and a tile by its own.
             origin = start if first.tokens[start] < 0 else page_start(start + 1)
-            return [(first, _within_tiles(first, min(origin + PAGE_TOKENS, first.n_prompt)))]
+            return Chunk([(first, _within_tiles(first, min(origin + PAGE_TOKENS, first.n_prompt)))])
+        streams = [job for job in jobs if job.state is State.DECODING]
+        if not (limited := [job.work for job in streams if job.work.max_gap_s]):
+            return Chunk(self._fill(waiting, self._batch_tokens, self._batch_tokens))
 
-        room = self._batch_tokens
-        if gap_s := min((job.work.max_gap_s for job in streams if job.work.max_gap_s), default=0):
-            pace = self._meter.snapshot()
-            room_s = slack_s(gap_s, max(round_s, pace.round_s(len(streams)))) / self._meter.lateness
-            room = pace.chunk_within(room_s, start, room)
+        gap_s, hold_s = min(work.max_gap_s for work in limited), min(work.max_hold_s for work in limited)
+        pace, lateness = self._meter.snapshot(), self._meter.lateness
+        round_s = max(round_s, pace.round_s(len(streams)))
+        room_s = slack_s(gap_s, round_s)
+        count = pace.chunk_between_rounds(room_s / lateness, hold_s / lateness, start, self._batch_tokens)
+        most = pace.chunk_within((room_s + hold_s) / lateness, start, self._batch_tokens)
+        batch = self._fill(waiting, count, most)
+        chunk_s = lateness * pace.chunk_s(start, sum(end - job.n_tokens for job, end in batch))
+        if (lead_s := min(chunk_s - room_s, hold_s)) <= 0:
+            return Chunk(batch)
+        return Chunk(batch, lead_s, spacing_s=round_s + room_s, most_rounds=2 * (1 + lead_s / room_s))
+
+    def may_take(self, chunk: Chunk, jobs: Sequence[Job]) -> bool:
+        """Whether the streams, which have just had a round, are far enough ahead. If so, the chunk counts as taken."""
+        answers = [job.answer for job in jobs if job.state is State.DECODING and job.work.max_gap_s]
+        self._rounds_waited += 1
+        if self._rounds_waited < chunk.most_rounds and any(each and each.lead_s < chunk.lead_s for each in answers):
+            return False
+        self._chunks_taken, self._rounds_waited = self._chunks_taken + 1, 0
+        return True
+
+    def _prompts_in_order(self, jobs: Sequence[Job]) -> list[Job]:
+        waiting = [job for job in jobs if job.state is State.PREFILLING and not self._is_stream(job) and _is_ready(job)]
+        turn = self._chunks_taken + 1
+        if turn % _ANY_PRIORITY_EVERY == 0:
+            return sorted(waiting, key=lambda job: job.deadline_s)
+        if turn % _SHORTEST_EVERY == 0:
+            return sorted(waiting, key=lambda job: (job.work.priority, len(job.tokens) - job.n_tokens))
+        return sorted(waiting, key=lambda job: (job.work.priority, job.deadline_s))
+
+    def _fill(self, waiting: list[Job], count: int, most: int) -> Batch:
+        """About `count` tokens of the first prompt, or up to `most` if that saves an inefficient last chunk."""
+        first, start = waiting[0], waiting[0].n_tokens
         stop = first.stops[0] if first.stops else len(first.tokens)
-        end = min(start + room, stop)
-        if end < stop and page_start(end + 1) >= start + EFFICIENT_CHUNK:
+        end = min(start + count, stop)
+        if stop - end < EFFICIENT_CHUNK and stop - start <= most:
+            end = stop
+        elif end < stop and page_start(end + 1) >= start + EFFICIENT_CHUNK:
             end = page_start(end + 1)  # so that a page can leave as soon as it is whole
         end = _within_tiles(first, end)
-        batch, room = [(first, end)], room - (end - start)
-        # Only prompts so short that their cells cost the others nothing.
-        for job in waiting[1:] if end <= EFFICIENT_CHUNK and not first.image_ends else ():
-            if len(job.tokens) <= min(room, EFFICIENT_CHUNK) and job.stops == [len(job.tokens)] and not job.image_ends:
+        batch, room = [(first, end)], count - (end - start)
+        if end > EFFICIENT_CHUNK or first.image_ends:
+            return batch
+        # Other prompts join only if they are so short that their cells cost the rest nothing.
+        for job in waiting[1:]:
+            is_short = len(job.tokens) <= min(room, EFFICIENT_CHUNK)
+            if is_short and job.stops == [len(job.tokens)] and not job.image_ends:
                 batch.append((job, len(job.tokens)))
                 room -= len(job.tokens)
         return batch

@@ -62,7 +62,7 @@ class SlotHealth:
         """Frees the slot, and tells the job's call about `fault`."""
         if job.state is State.FREE:
             return
-        if archive and job.is_running:
+        if archive and (job.is_running or job.state is State.WAITING):
             try:
                 self._archive.answered(job)
             except EngineError as error:
@@ -85,6 +85,12 @@ class SlotHealth:
             self._speculation.clear(job.slot)
         if not self._comes_clean(job.slot):
             self._rebuild(job, f"slot {job.slot} does not come clean")
+
+    def met_non_finite(self, broken: list[Job]) -> None:
+        """Fails the jobs whose logits were not finite, and scrubs their contexts."""
+        for job in broken:
+            self.fail(job, Fault(Reason.NON_FINITE_LOGITS, "the model gave non-finite logits"))
+        self.scrub(broken)
 
     def scrub(self, broken: list[Job]) -> None:
         """Zeroes the whole contexts of jobs that met a NaN, since one left in a free cell can spoil any sequence."""
@@ -141,4 +147,5 @@ class SlotHealth:
         shared = self._packer.engine.context_slots(culprit.slot)
         for job in self._slots.jobs:
             if job is not culprit and job.slot in shared and job.state not in (State.LEASED, State.POISONED):
-                self.end(job, Fault(Reason.NEIGHBOUR_RESET, "another request spoiled the context"), archive=False)
+                fault = Fault(Reason.NEIGHBOUR_RESET, "another request spoiled the context")
+                self.end(job, None if job.is_answered else fault, archive=False)

@@ -1,6 +1,7 @@
 """A job is all that one call holds in a slot. Once granted, only the engine thread changes it."""
 
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,18 +12,23 @@ from kvrelay_common.faults import Fault
 from kvrelay_common.pages import START, Chain, Position
 from kvrelay_worker.engine.context import Logits, Patch
 from kvrelay_worker.engine.packer import Packer
-from kvrelay_worker.engine.sampler import Sampler
+from kvrelay_worker.engine.sampler import Pick, Sampler
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Section
 
+# A prompt's first token is due once it has waited this many times what its evaluation takes alone.
+_DEADLINE_STRETCH = 2
+
 
 class State(Enum):
+    """What a slot is doing. TRANSITIONS has every way from one state to another."""
+
     FREE = auto()
     LEASED = auto()  # holds no cells
     RESTORING = auto()
     PREFILLING = auto()  # evaluates tokens that are already known: the prompt, or a replay
     DECODING = auto()
-    WAITING = auto()  # holds a whole prompt, to be sent or committed
+    WAITING = auto()  # holds all its tokens, to be sent, committed or archived
     POISONED = auto()
 
 
@@ -31,8 +37,8 @@ TRANSITIONS = {
     State.LEASED: {State.RESTORING, State.PREFILLING, State.POISONED, State.FREE},
     State.RESTORING: {State.LEASED, State.PREFILLING, State.DECODING, State.WAITING, State.POISONED, State.FREE},
     State.PREFILLING: {State.DECODING, State.WAITING, State.POISONED, State.FREE},
-    State.DECODING: {State.POISONED, State.FREE},
-    State.WAITING: {State.POISONED, State.FREE},
+    State.DECODING: {State.WAITING, State.POISONED, State.FREE},
+    State.WAITING: {State.DECODING, State.POISONED, State.FREE},
     State.POISONED: {State.LEASED, State.FREE},
 }
 
@@ -46,9 +52,13 @@ class Ending(Enum):
 
 
 class Sampled(NamedTuple):
-    token: int
-    # The token's own (id, logprob) and then the most likely ones; empty unless asked for.
-    logprobs: list[tuple[int, float]]
+    """A stream's next token."""
+
+    pick: Pick
+    # It is one of those that end an answer.
+    end: bool
+    # When its client should get it, if that is later than it can.
+    release_s: float
     # On a step's first token: how many drafts the step checked.
     drafted: int = 0
     accepted: bool = False
@@ -68,13 +78,28 @@ class Recomputed(NamedTuple):
     fault: Fault
 
 
+class Paused(NamedTuple):
+    """A stream that is moving has stopped. `rest` is its state that has yet to be sent, or why there is none."""
+
+    rest: list[Section] | Fault
+
+
 # A Fault is a job's last event.
-Event = Sampled | Advanced | Recomputed | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest | Fault
+Event = Sampled | Advanced | Paused | Recomputed | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest | Fault
 
 
 class Window(NamedTuple):
     size: int
     keep: int
+
+
+@dataclass(eq=False)
+class Pause:
+    """The stop of a stream whose first `sent_tokens` have reached another worker."""
+
+    sent_tokens: int
+    # Once it has stopped: the logits that follow its last token.
+    row: Logits | None = None
 
 
 @dataclass
@@ -85,6 +110,12 @@ class Answer:
     tokens_to_come: int
     logprobs: int | None
     window: Window | None = None
+    # When its client gets its last token, and how long after it was sampled that is.
+    release_s: float = 0.0
+    lead_s: float = 0.0
+    # How many of its slot's whole pages have been offered to the cache.
+    filled_pages: int = 0
+    pause: Pause | None = None
 
 
 @dataclass(frozen=True)
@@ -134,7 +165,10 @@ class Job:
 
     slot: int = field(init=False)
     # How its sections' bytes are made up.
-    units: Packer = field(init=False)
+    packer: Packer = field(init=False)
+    created_s: float = field(default_factory=time.monotonic)
+    # When its first token is due.
+    deadline_s: float = 0.0
     # Cleared when the slot's state stops being what its keys say: it came from other weights, or its window wrapped.
     cacheable: bool = True
     lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))
@@ -163,6 +197,23 @@ class Job:
         assert state is self.state or state in TRANSITIONS[self.state], f"{self.state} cannot become {state}"
         self.state = state
 
+    def advance(self, count: int) -> None:
+        """Notes that the slot has taken so many more tokens of text."""
+        self.n_tokens, self.next_pos = self.n_tokens + count, Position(self.next_pos + count)
+
+    def extend_chain(self) -> None:
+        """Gives the chain the keys of the tokens that the slot has taken since it was last needed."""
+        if len(self.chain.tokens) < self.n_tokens:
+            self.chain.extend(self.tokens[len(self.chain.tokens) : self.n_tokens])
+
+    def set_deadline(self, prefill_s: float) -> None:
+        """A short prompt is due sooner than a long one, and so is one that has waited at its coordinator."""
+        self.deadline_s = self.created_s - self.work.waited_s + _DEADLINE_STRETCH * prefill_s
+
+    @property
+    def units(self) -> Packer:
+        return self.packer
+
     @property
     def is_running(self) -> bool:
         return self.state is State.DECODING or self.state is State.PREFILLING
@@ -171,6 +222,15 @@ class Job:
     def answer(self) -> Answer | None:
         """The goal, if that is to generate."""
         return self.goal if isinstance(self.goal, Answer) else None
+
+    @property
+    def pause(self) -> Pause | None:
+        return self.goal.pause if isinstance(self.goal, Answer) else None
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether it has sampled its last token."""
+        return isinstance(self.goal, Answer) and not self.goal.tokens_to_come
 
     @property
     def tokens_to_come(self) -> int:

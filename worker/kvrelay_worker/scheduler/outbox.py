@@ -16,20 +16,25 @@ class Outbox:
         """`interval_s` is how long `flush_if_due` lets tokens pile up."""
         self._publish, self._interval_s = publish, interval_s
         self._events: list[tuple[Job, Event]] = []
-        self._slot_freed = False
+        self._slot_freed = self._is_urgent = False
         self._flushed_s = 0.0
 
     def add(self, job: Job, event: Event) -> None:
         self._events.append((job, event))
 
     def note_freed_slot(self) -> None:
-        self._slot_freed = True
+        self._slot_freed = self._is_urgent = True
+
+    def hurry(self) -> None:
+        """Makes the next `flush_if_due` flush."""
+        self._is_urgent = True
 
     def flush(self) -> None:
         if self._events or self._slot_freed:
             self._publish(self._events, self._slot_freed)
-            self._events, self._slot_freed, self._flushed_s = [], False, time.monotonic()
+            self._events, self._flushed_s = [], time.monotonic()
+            self._slot_freed = self._is_urgent = False
 
     def flush_if_due(self) -> None:
-        if self._slot_freed or time.monotonic() - self._flushed_s >= self._interval_s:
+        if self._is_urgent or time.monotonic() - self._flushed_s >= self._interval_s:
             self.flush()

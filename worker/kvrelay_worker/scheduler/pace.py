@@ -1,6 +1,7 @@
 """Learns this worker's pace from its own steps. It reads no clock."""
 
-from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay_common.pace import EFFICIENT_CHUNK, Line, Pace
 
@@ -9,9 +10,22 @@ _SMOOTHING = 0.15
 _SLOPE_PRIOR_TOKENS = 100
 # One step that the operating system held up says little about the next. Each further one in a row may say more.
 _MAX_SURPRISE = 1.5
-# In a smaller chunk, reading the weights once outweighs the tokens.
+# In a smaller chunk, the pass outweighs the tokens.
 _MIN_SAMPLE_TOKENS = 8
-_ROUNDS_BETWEEN_TRIALS = 256
+# A size of batch is judged by the best of this many first tries, and if it is slow it is tried again ever more rarely.
+_FIRST_TRIES = 3
+_FIRST_ROUNDS_BETWEEN_TRIALS, _MOST_ROUNDS_BETWEEN_TRIALS = 8, 256
+# At what depth a token first seems likely to take twice as long.
+_LARGE_DOUBLING_TOKENS, _SMALL_DOUBLING_TOKENS, _STREAM_DOUBLING_TOKENS = 4000, 700, 2000
+
+
+class FirstTimes(NamedTuple):
+    """What a worker measured of itself before it served, at no depth."""
+
+    step_s: float
+    prompt_token_s: float
+    pass_s: float = 0.0
+    pass_tokens: int = 256
 
 
 class _Fit:
@@ -37,43 +51,85 @@ class _Fit:
         self.line = Line(self._seconds - slope * self._depth, slope)
 
 
+@dataclass
+class _BatchSize:
+    """The time for each token of a batch of so many streams."""
+
+    fit: _Fit
+    samples: int = 0
+    rounds_unbatched: int = 0
+    rounds_between_trials: int = _FIRST_ROUNDS_BETWEEN_TRIALS
+
+    def add(self, depth: float, token_s: float) -> None:
+        """An accident only ever makes a step slower, so a much faster one overrules the past."""
+        self.samples += 1
+        margin = 1 if self.samples <= _FIRST_TRIES else _MAX_SURPRISE
+        if token_s * margin < self.fit.line.at(depth):
+            self.fit = _Fit(token_s, _STREAM_DOUBLING_TOKENS, depth)
+        else:
+            self.fit.add(depth, token_s)
+
+    def is_due_a_trial(self) -> bool:
+        self.rounds_unbatched += 1
+        if self.rounds_unbatched < self.rounds_between_trials:
+            return False
+        self.rounds_unbatched = 0
+        self.rounds_between_trials = min(2 * self.rounds_between_trials, _MOST_ROUNDS_BETWEEN_TRIALS)
+        return True
+
+
 class PaceMeter:
-    def __init__(self, prompt_token_s: float, step_s: float, state_token_bytes: int, checkpoint_bytes: int) -> None:
-        self._large, self._small = _Fit(prompt_token_s, 4000), _Fit(1.2 * prompt_token_s, 700)
+    """Keeps a Pace up to date. The engine thread tells it what each step took."""
+
+    def __init__(self, first: FirstTimes, state_token_bytes: int, checkpoint_bytes: int) -> None:
+        self._large = _Fit(first.prompt_token_s, _LARGE_DOUBLING_TOKENS)
+        self._small = _Fit(1.2 * first.prompt_token_s, _SMALL_DOUBLING_TOKENS)
+        self._pass_s, self._pass_tokens = first.pass_s, first.pass_tokens
         self._sizes = state_token_bytes, checkpoint_bytes
-        # Seconds per token, by how many streams share the batch.
-        self._batches = {1: _Fit(step_s, 2000)}
-        self._rounds_unbatched: Counter[int] = Counter()
+        # By how many streams share the batch.
+        self._batches = {1: _BatchSize(_Fit(first.step_s, _STREAM_DOUBLING_TOKENS))}
         self._depth = 0.0
+        # What the chores between two rounds have lately taken.
+        self._chores_s = 0.0
         # How much longer than predicted the chunks beside streams take. It rises faster than it falls.
         self.lateness = 1.0
 
     def chunk_took(self, start: int, count: int, seconds: float, *, beside_streams: bool) -> None:
+        """The pass and the tokens share the error in proportion, so chunks of different sizes tell them apart."""
         if count < _MIN_SAMPLE_TOKENS:
             return
-        fit, depth = self._large if count >= EFFICIENT_CHUNK else self._small, start + count / 2
+        pace = self.snapshot()
+        predicted_s = pace.chunk_s(start, count)
+        ratio, pass_share = min(seconds / predicted_s, _MAX_SURPRISE), pace.passes_s(count) / predicted_s
         if beside_streams:
-            ratio = min(seconds / (count * fit.line.at(depth)), _MAX_SURPRISE)
             self.lateness += (0.3 if ratio > self.lateness else 0.05) * (ratio - self.lateness)
         else:
             self._depth = start + count  # where its next stream would run
-        fit.add(depth, seconds / count)
+        if count >= EFFICIENT_CHUNK:
+            self._pass_s *= 1 + _SMOOTHING * (ratio - 1)
+        fit = self._large if count >= EFFICIENT_CHUNK else self._small
+        fit.add(start + count / 2, seconds * (1 - pass_share) / count)
 
     def batch_took(self, streams: int, depth: float, seconds: float) -> None:
         self._depth = depth
-        self._batches.setdefault(streams, _Fit(seconds / streams, 2000, depth)).add(depth, seconds / streams)
+        if streams not in self._batches:
+            self._batches[streams] = _BatchSize(_Fit(seconds / streams, _STREAM_DOUBLING_TOKENS, depth))
+        self._batches[streams].add(depth, seconds / streams)
+
+    def chores_took(self, seconds: float) -> None:
+        self._chores_s += _SMOOTHING * (seconds - self._chores_s)
 
     def should_batch(self, streams: int, depth: float) -> bool:
-        """On a CPU, a few streams can be faster one by one: llama.cpp has a kernel of its own for a single token."""
+        """False if so many streams have been faster one by one, as on a CPU, which has a kernel for a single token."""
         batch = self._batches.get(streams)
-        if batch is None or batch.line.at(depth) <= self._batches[1].line.at(depth):
+        if batch is None or batch.samples < _FIRST_TRIES:
             return True
-        self._rounds_unbatched[streams] += 1
-        return self._rounds_unbatched[streams] % _ROUNDS_BETWEEN_TRIALS == 0
+        return batch.fit.line.at(depth) <= self._batches[1].fit.line.at(depth) or batch.is_due_a_trial()
 
     def snapshot(self) -> Pace:
-        """Any thread may ask."""
-        step_s, most = self._batches[1].line.at(self._depth), max(list(self._batches))
-        round_s = most * min(self._batches[most].line.at(self._depth), step_s)
+        """The pace as it now stands. Any thread may ask."""
+        step_s, most = self._batches[1].fit.line.at(self._depth), max(list(self._batches))
+        round_s = most * min(self._batches[most].fit.line.at(self._depth), step_s)
         stream_s = max(round_s - step_s, 0) / (most - 1) if most > 1 else step_s
-        return Pace(self._large.line, self._small.line, step_s, stream_s, *self._sizes)
+        lines = self._large.line, self._small.line
+        return Pace(*lines, step_s + self._chores_s, stream_s, *self._sizes, self._pass_s, self._pass_tokens)

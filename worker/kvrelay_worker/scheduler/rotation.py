@@ -23,7 +23,7 @@ def reach(engine: Engine) -> tuple[int, str]:
 
 
 def rotate(job: Job, window: Window) -> None:
-    """All its tokens but the last are in the slot."""
+    """Drops the oldest of the tokens that the window does not keep. All but the job's last token are in its slot."""
     assert job.answer is not None
     cuts = Cuts(job.tokens)
     keep = cuts.floor(window.keep)
@@ -31,9 +31,9 @@ def rotate(job: Job, window: Window) -> None:
     resume = cuts.ceil(keep + max((window.size - keep) // _DROPPED_SHARE, 1))
     recent_positions = cuts.position(job.n_tokens) - cuts.position(resume)
     job.cacheable = False
-    moved = job.units.engine.forget(job.slot, cuts.position(keep), Position(job.next_pos - recent_positions))
-    if job.units.drafter:
-        job.units.drafter.forget(job.slot, keep, job.n_tokens - resume)
+    moved = job.packer.engine.forget(job.slot, cuts.position(keep), Position(job.next_pos - recent_positions))
+    if job.packer.drafter:
+        job.packer.drafter.forget(job.slot, keep, job.n_tokens - resume)
     del job.tokens[keep:resume]
     job.n_tokens, job.next_pos = job.n_tokens - (resume - keep), Position(job.next_pos - moved)
     job.answer.window = Window(window.size, keep)  # so that no later cut starts beyond this gap

@@ -8,6 +8,8 @@ from kvrelay_worker.scheduler.jobs import Job, State
 
 
 class Slots:
+    """The slots and the pool of cells. Any thread may call it."""
+
     def __init__(self, count: int, pool_tokens: int, slot_tokens: int) -> None:
         self._pool_tokens, self._slot_tokens = pool_tokens, slot_tokens
         self._free = list(reversed(range(count)))
@@ -20,6 +22,7 @@ class Slots:
         return sum(len(job.tokens) for job in self.jobs)
 
     def grant(self, job: Job) -> None:
+        """Gives the job a slot, or raises a Fault."""
         needed = cells_to_admit(len(job.tokens), job.tokens_to_come, job.most_tokens(self._slot_tokens))
         with self._lock:
             if not self._free:
@@ -40,7 +43,13 @@ class Slots:
         return next((job for job in self.jobs if job.lease == lease), None)
 
     def to_preempt(self) -> Job | None:
-        """The job that has to leave before the next step fits: one that outgrew its slot, or else the youngest."""
+        """The job that has to leave before the next step fits.
+
+        That is one that outgrew its slot, one that has its answer, or else the youngest of the least urgent.
+        """
         jobs = self.jobs
-        outgrown = next((job for job in jobs if len(job.tokens) > self._slot_tokens), None)
-        return outgrown or (jobs[-1] if self.cells_used > self._pool_tokens else None)
+        if outgrown := next((job for job in jobs if len(job.tokens) > self._slot_tokens), None):
+            return outgrown
+        if self.cells_used <= self._pool_tokens:
+            return None
+        return max(reversed(jobs), key=lambda job: (job.is_answered, job.work.priority))

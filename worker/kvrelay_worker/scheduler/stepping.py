@@ -2,26 +2,23 @@
 
 import time
 from collections.abc import Sequence
+from typing import cast
 
-import numpy as np
-
-from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.pages import Position
 from kvrelay_worker.engine.context import Logits, Patch, Run
 from kvrelay_worker.engine.packer import Packer
-from kvrelay_worker.engine.sampler import top_logprobs
+from kvrelay_worker.engine.sampler import is_finite
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.models.watch import FileWatch
-from kvrelay_worker.scheduler import rotation
+from kvrelay_worker.scheduler.answering import Answerer
 from kvrelay_worker.scheduler.archive import Archive
 from kvrelay_worker.scheduler.batching import Batch
+from kvrelay_worker.scheduler.departures import Departures
 from kvrelay_worker.scheduler.health import SlotHealth
-from kvrelay_worker.scheduler.jobs import Advanced, Answer, Job, Sampled, State
+from kvrelay_worker.scheduler.jobs import Advanced, Answer, Job, State
 from kvrelay_worker.scheduler.outbox import Outbox
 from kvrelay_worker.scheduler.pace import PaceMeter
-from kvrelay_worker.scheduler.slots import Slots
 from kvrelay_worker.scheduler.speculation.speculation import Speculation
 from kvrelay_worker.scheduler.totals import Totals
 from kvrelay_worker.scheduler.watchdog import Watchdog
@@ -38,12 +35,14 @@ def _run_of(job: Job, end: int) -> Run:
 
 
 class Stepper:
-    """Evaluates the batches that it is given, samples from their logits, and records what each slot then holds."""
+    """Evaluates the batches that it is given, records what each slot then holds, and passes the logits on."""
 
     def __init__(
         self,
         packer: Packer,
-        slots: Slots,
+        *,
+        answerer: Answerer,
+        departures: Departures,
         health: SlotHealth,
         archive: Archive,
         outbox: Outbox,
@@ -53,152 +52,147 @@ class Stepper:
         files: FileWatch,
         speculation: Speculation | None,
     ) -> None:
-        self._packer, self._engine, self._slots, self._health = packer, packer.engine, slots, health
+        self._packer, self._answerer, self._departures, self._health = packer, answerer, departures, health
         self._archive, self._outbox, self._speculation = archive, outbox, speculation
         self._meter, self._watchdog, self._totals, self._files = meter, watchdog, totals, files
 
-    def run(self, batch: Batch, *, is_chunk: bool) -> None:
-        """Evaluates a chunk of prompt, or else a token and its drafts for each stream, and acts on the logits."""
+    def run_round(self, batch: Batch, spacing_s: float) -> None:
+        """Gives each stream a token, or several from a draft. With a `spacing_s` they are running ahead."""
         # An earlier batch of this step may have ended some of these.
         if not (batch := [entry for entry in batch if entry[0].is_running]):
             return
         jobs, runs = [job for job, _ in batch], [_run_of(job, end) for job, end in batch]
-        speculation = None if is_chunk else self._speculation
-        size = sum(len(run.tokens) for run in runs), sum(end for _, end in batch)
-        started_s = time.monotonic()
+        depth_tokens, started_s = sum(end for _, end in batch), time.monotonic()
         try:
-            if speculation:
-                self._watchdog.begin(started_s, len(runs) * (1 + self._engine.options.draft_tokens), size[1])
-                round_s = self._meter.snapshot().round_s(len(runs))
-                runs = speculation.extend(jobs, runs, round_s)
-            rows = self._evaluate(jobs, runs, size[1], is_chunk=is_chunk)
-            # Every row is used before any draft is taken back, which may evaluate.
-            sampled = [self._record(*entry) for entry in zip(jobs, runs, rows, strict=True)]
-            if speculation:
-                for job, run, tokens in zip(jobs, runs, sampled, strict=True):
-                    if job.state is State.DECODING:
-                        speculation.conclude(run, tokens)
-                if lengths := [run.drafted for run in runs if run.drafted]:
-                    speculation.governor.took(lengths, ((time.monotonic() - started_s) / round_s - 1) * len(runs))
+            if jobs[0].state is State.PREFILLING:  # an exact replay, which is alone in its batch
+                self._take_known_tokens(jobs, runs, self._evaluate(runs, depth_tokens, "decode"))
+            elif self._speculation and not any(job.pause for job in jobs):
+                runs = self._speculate(self._speculation, jobs, runs, depth_tokens, spacing_s)
+            else:
+                self._sample(jobs, runs, self._evaluate(runs, depth_tokens, "decode"), spacing_s)
         except EngineError as error:
-            self._files.check()
-            self._health.step_failed([job for job in jobs if job.is_running], error)
+            self._failed(jobs, error)
             return
-        for job, row in zip(jobs, rows, strict=True):
-            self._settle(job, row)
-        while victim := self._slots.to_preempt():
-            self._health.end(victim, Fault(Reason.PREEMPTED, "the pool of cells is full"))
+        if not any(run.drafted for run in runs):
+            self._meter.batch_took(len(runs), depth_tokens / len(runs), time.monotonic() - started_s)
+        for job in jobs:
+            self._answerer.make_room(job)
 
-    def _evaluate(
-        self, jobs: Sequence[Job], runs: Sequence[Run], depth_tokens: int, *, is_chunk: bool
-    ) -> list[Logits | None]:
-        """Runs the batch through the model, and times it. A job whose logits are not finite is failed."""
+    def run_chunk(self, batch: Batch, *, beside_streams: bool) -> None:
+        """Evaluates tokens that are already known. The time of caching their pages counts as the chunk's."""
+        if not (batch := [entry for entry in batch if entry[0].state is State.PREFILLING]):
+            return
+        jobs, runs = [job for job, _ in batch], [_run_of(job, end) for job, end in batch]
+        start, started_s = jobs[0].n_tokens, time.monotonic()
+        try:
+            self._take_known_tokens(jobs, runs, self._evaluate(runs, sum(end for _, end in batch), "prefill"))
+        except EngineError as error:
+            self._failed(jobs, error)
+            return
+        count = sum(len(run.tokens) for run in runs)
+        self._meter.chunk_took(start, count, time.monotonic() - started_s, beside_streams=beside_streams)
+        for job in jobs:
+            self._answerer.make_room(job)
+
+    def _failed(self, jobs: Sequence[Job], error: EngineError) -> None:
+        self._files.check()
+        self._health.step_failed([job for job in jobs if job.is_running], error)
+
+    def _evaluate(self, runs: Sequence[Run], depth_tokens: int, work: str) -> list[Logits | None]:
         count, started_s = sum(len(run.tokens) for run in runs), time.monotonic()
         self._watchdog.begin(started_s, count, depth_tokens)
-        rows = self._engine.evaluate(runs)
+        rows = self._packer.engine.evaluate(runs)
         if self._packer.drafter:
             self._packer.drafter.note(runs)
         self._files.check()  # before anything is sampled or cached
         seconds = time.monotonic() - started_s
         self._watchdog.measured(count, depth_tokens, seconds)
-        self._totals.busy_s["prefill" if is_chunk else "decode"] += seconds
-        if is_chunk:
-            beside_streams = any(job.state is State.DECODING for job in self._slots.jobs)
-            self._meter.chunk_took(jobs[0].n_tokens, count, seconds, beside_streams=beside_streams)
-        elif count == len(runs):
-            self._meter.batch_took(count, depth_tokens / count, seconds)
-        if broken := [
-            job for job, row in zip(jobs, rows, strict=True) if row is not None and not np.isfinite(row).all()
-        ]:
-            for job in broken:
-                self._health.fail(job, Fault(Reason.NON_FINITE_LOGITS, "the model gave non-finite logits"))
-            self._health.scrub(broken)
+        self._totals.busy_s[work] += seconds
         return rows
 
-    def _record(self, job: Job, run: Run, rows: Logits | None) -> list[int]:
-        """Notes in the job what its slot has taken. Returns the tokens that a stream sampled."""
-        if job.state is State.DECODING:
-            assert rows is not None
-            return self._check_drafts(job, run, rows if run.drafted else rows[np.newaxis])
-        if job.state is State.PREFILLING:
-            count, cuts = len(run.tokens), job.chain.cuts
-            if run.patch and cuts.floor(job.n_tokens + count) > job.n_tokens:
-                del job.patches[cuts.floor(job.n_tokens)]
-            job.n_tokens += count
-            job.next_pos = cuts.position(job.n_tokens)
-            if job.n_tokens > job.n_prompt:
-                job.progress.replayed_tokens += count
-            else:
-                job.progress.evaluated_tokens += count
-                self._totals.evaluated_tokens += count
-        return []
+    def _speculate(
+        self, speculation: Speculation, jobs: Sequence[Job], runs: list[Run], depth_tokens: int, spacing_s: float
+    ) -> list[Run]:
+        """Runs the round with drafts added, and returns its runs."""
+        started_s, round_s = time.monotonic(), self._meter.snapshot().round_s(len(runs))
+        self._watchdog.begin(started_s, len(runs) * (1 + self._packer.engine.options.draft_tokens), depth_tokens)
+        runs = speculation.extend(jobs, runs, round_s)
+        rows = cast(list[Logits], self._evaluate(runs, depth_tokens, "decode"))
+        # Every row is used before any draft is taken back, which may evaluate.
+        if (sampled := self._answerer.sample_round(jobs, runs, rows, spacing_s)) is None:
+            return runs
+        for job, run, tokens in zip(jobs, runs, sampled, strict=True):
+            if job.state is State.DECODING:
+                speculation.conclude(run, tokens)
+        if lengths := [run.drafted for run in runs if run.drafted]:
+            self._files.check()
+            speculation.governor.took(lengths, ((time.monotonic() - started_s) / round_s - 1) * len(runs))
+        return runs
 
-    def _check_drafts(self, job: Job, run: Run, rows: Logits) -> list[int]:
-        first = len(job.tokens)
-        for index, row in enumerate(rows):
-            job.n_tokens, job.next_pos = job.n_tokens + 1, Position(job.next_pos + 1)
-            draft = run.tokens[index + 1] if index < run.drafted else None
-            if not self._sample(job, row, draft, 0 if index else run.drafted) or self._is_answered(job):
-                break
-        return job.tokens[first:]
+    def _sample(self, jobs: list[Job], runs: list[Run], rows: list[Logits | None], spacing_s: float) -> None:
+        """Samples for every stream but those that are to pause, which keep their rows."""
+        if self._met_non_finite([(job, row) for job, row in zip(jobs, rows, strict=True) if job.pause]):
+            return
+        going = [index for index, job in enumerate(jobs) if not job.pause]
+        logits = cast(list[Logits], rows)
+        self._answerer.sample_round(
+            [jobs[index] for index in going],
+            [runs[index] for index in going],
+            [logits[index] for index in going],
+            spacing_s,
+        )
+        for job, row in zip(jobs, logits, strict=True):
+            if (pause := job.pause) and job.state is State.DECODING:
+                job.advance(1)
+                self._departures.stop_at(job, pause, row)
 
-    def _settle(self, job: Job, row: Logits | None) -> None:
-        if job.state is State.PREFILLING:
-            try:
-                sections = self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
-            except EngineError as error:
-                self._health.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
-                return
+    def _met_non_finite(self, rows: Sequence[tuple[Job, Logits | None]]) -> bool:
+        """Fails the jobs whose logits are not finite. Their neighbours in the context then end too."""
+        if broken := [job for job, row in rows if row is not None and not is_finite(row)]:
+            self._health.met_non_finite(broken)
+        return bool(broken)
+
+    def _take_known_tokens(self, jobs: Sequence[Job], runs: Sequence[Run], rows: Sequence[Logits | None]) -> None:
+        if self._met_non_finite(list(zip(jobs, rows, strict=True))):
+            return
+        for job, run, row in zip(jobs, runs, rows, strict=True):
+            if job.state is not State.PREFILLING:  # a neighbour's end took its context along
+                continue
+            self._record(job, run)
+            sections = self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
             self.proceed(job, row, sections)
-        self.make_room(job)
+
+    def _record(self, job: Job, run: Run) -> None:
+        count, cuts = len(run.tokens), job.chain.cuts
+        if run.patch and cuts.floor(job.n_tokens + count) > job.n_tokens:
+            del job.patches[cuts.floor(job.n_tokens)]
+        job.n_tokens += count
+        job.next_pos = cuts.position(job.n_tokens)
+        if job.n_tokens > job.n_prompt:
+            job.progress.replayed_tokens += count
+        else:
+            job.progress.evaluated_tokens += count
+            self._totals.evaluated_tokens += count
 
     def proceed(self, job: Job, row: Logits | None, sections: list[Section]) -> None:
-        """Goes on from known tokens, however they came to be in the slot."""
+        """Goes on from known tokens, however they came to be in the slot: with the next, or with the job's goal."""
         progress = wpb.PrefillProgress()
         progress.CopyFrom(job.progress)
         self._outbox.add(job, Advanced(job.n_tokens, progress, sections))
         if job.n_tokens < len(job.tokens):
+            if job.state is not State.PREFILLING:
+                job.set_deadline(self._meter.snapshot().prefill_s(job.n_tokens, len(job.tokens)))
             job.become(State.PREFILLING)
-        elif not isinstance(job.goal, Answer):
-            job.become(State.WAITING)
-        else:
+        elif isinstance(job.goal, Answer):
             assert row is not None
             self._files.check()  # the logits may come from a cache, with no step before
-            job.become(State.DECODING)
-            self._sample(job, row)
-
-    def _sample(self, job: Job, row: Logits, draft: int | None = None, drafted: int = 0) -> bool:
-        """Chooses the stream's next token. Returns whether that is the `draft`."""
-        assert job.answer is not None
-        try:
-            token = job.answer.sampler.sample(row)
-        except InvalidRequestError as error:
-            self._health.end(job, Fault(Reason.GRAMMAR_FAILED, error.message), archive=False)
-            return False
-        job.tokens.append(token)
-        job.answer.tokens_to_come -= 1
-        wanted = job.answer.logprobs
-        logprobs = [] if wanted is None else top_logprobs(row, token, wanted)
-        self._outbox.add(job, Sampled(token, logprobs, drafted, token == draft))
-        return token == draft
-
-    def _is_answered(self, job: Job) -> bool:
-        return not job.tokens_to_come or job.tokens[-1] in self._engine.vocabulary.ends
+            self._answerer.start(job, row)
+        else:
+            job.become(State.WAITING)
 
     def make_room(self, job: Job) -> None:
-        """Frees the slot of a stream that has its last token, or the cells that have left a stream's window."""
-        if job.state is not State.DECODING or job.answer is None:
-            return
-        if self._is_answered(job):
-            self._outbox.flush()
-            self._health.end(job)
-        elif job.answer.window and len(job.tokens) > job.answer.window.size:
-            try:
-                rotation.rotate(job, job.answer.window)
-            except EngineError as error:
-                self._health.fail(job, Fault(Reason.ENGINE_FAILED, str(error)))
-            if self._speculation:
-                self._speculation.rotated(job.slot)
+        """Sees to what follows a first token that came without a step."""
+        self._answerer.make_room(job)
 
     def add_patch(self, job: Job, start: int, patch: Patch) -> None:
         """Gives a prefill the encoded tile that begins at token `start`."""

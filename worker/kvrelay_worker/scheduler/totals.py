@@ -4,6 +4,8 @@ from kvrelay_common.faults import Reason
 
 
 class Totals:
+    """The counts behind a worker's status and metrics."""
+
     def __init__(self) -> None:
         self.evaluated_tokens = self.cached_tokens = self.received_bytes = 0
         self.lookups = {"hit": 0, "miss": 0}

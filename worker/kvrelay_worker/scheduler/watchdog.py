@@ -14,6 +14,8 @@ class _Step(NamedTuple):
 
 
 class Watchdog:
+    """Holds a deadline for whatever the engine thread is doing. Other threads ask whether it has passed."""
+
     def __init__(self, floor_s: float, token_s: float) -> None:
         """`token_s` is a first, generous measurement of one token."""
         self._floor_s = floor_s

@@ -11,7 +11,7 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.projector import Projector
-from kvrelay_worker.errors import ModelError
+from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.models.adapters import resolve_adapters
 from kvrelay_worker.models.watch import FileWatch
@@ -19,11 +19,14 @@ from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
 from kvrelay_worker.scheduler.outbox import Outbox, Publish
+from kvrelay_worker.scheduler.pace import PaceMeter
 from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.speculation.speculation import Speculation
 from kvrelay_worker.scheduler.thread import EngineThread
+from kvrelay_worker.scheduler.warm_up import warm_up
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.startup.drafting import draft_files, load_drafter
+from kvrelay_worker.startup.fitting import ram_cache_bytes
 from kvrelay_worker.startup.loading import MakeEngine, load_engine
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.disk import Disk
@@ -62,26 +65,43 @@ def assemble(
     watch.add([*files.paths, *beside, *(adapter.path for adapter in adapters)])
     engine = load_engine(config, files, parts.engine, beside=beside)
     packer = Packer(engine, load_drafter(config, engine, draft))
-    cache = Cache(config.cache_ram, disk)
-    interval_ms = stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores())
-    scheduler = Scheduler(
-        packer,
-        cache,
-        Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
-        Watchdog(config.hang_timeout, engine.step_s),
-        Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
-        thread.chores,
-        watch,
-        Speculation(engine, packer.drafter, config.draft_min) if config.speculate else None,
-    )
+    cache = Cache(ram_cache_bytes(config, packer), disk)
+    scheduler = _scheduler(config, packer, cache, thread, dispatch, watch)
     prompter, kinship = make_prompter(engine.weights), Kinship(packer, config.state_group)
     vision = _load_vision(config, engine, mmproj) if mmproj else None
     watch.check_after_load()
     return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
 
 
+def _scheduler(
+    config: WorkerConfig, packer: Packer, cache: Cache, thread: EngineThread, dispatch: Publish, watch: FileWatch
+) -> Scheduler:
+    engine, drafter = packer.engine, packer.drafter
+    try:
+        times = warm_up(engine)
+        if drafter and drafter.engine and drafter.engine.weights.gpus:
+            warm_up(drafter.engine)
+    except EngineError as error:
+        raise ModelError(f"the model fails a test batch: {error}") from None
+    interval_ms = stream_interval_ms(config, on_gpu=bool(engine.weights.gpus), cores=usable_cores())
+    return Scheduler(
+        packer,
+        cache=cache,
+        archive=Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
+        meter=PaceMeter(times, *packer.state_sizes()),
+        watchdog=Watchdog(config.hang_timeout, times.step_s),
+        outbox=Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
+        chores=thread.chores,
+        files=watch,
+        speculation=Speculation(engine, drafter, config.draft_min) if config.speculate else None,
+    )
+
+
 def stream_interval_ms(config: WorkerConfig, *, on_gpu: bool, cores: int) -> int:
-    """With no core to spare, each message stops one of llama.cpp's threads, and all the others wait for that one."""
+    """How long tokens pile up before they are sent.
+
+    With no core to spare, each message stops one of llama.cpp's threads, and all the others wait for that one.
+    """
     if config.stream_interval_ms is not None:
         return config.stream_interval_ms
     return _CROWDED_INTERVAL_MS if not on_gpu and config.threads >= max(cores, 2) else 0

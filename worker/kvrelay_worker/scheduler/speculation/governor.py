@@ -33,6 +33,8 @@ class Record:
 
 
 class Governor:
+    """Chooses the length of draft that promises the most tokens for its cost."""
+
     def __init__(self, fewest: int, most: int) -> None:
         self._fewest = min(fewest, most)
         lengths = sorted({*(1 << power for power in range(most.bit_length())), most, self._fewest} - {0})
@@ -41,7 +43,7 @@ class Governor:
         self._measured: set[int] = set()
 
     def length(self, record: Record, limit: int, longest_steps: float) -> int:
-        """At most `limit`, and within a step that takes at most `longest_steps`."""
+        """A stream's best length: at most `limit`, and within a step that takes at most `longest_steps`."""
         best, best_gain, rate = min(self._fewest, limit), _MIN_GAIN, min(record.hit_rate, 0.995)
         for length, cost in self._costs.items():
             self._costs[length] += _FORGETTING * (_HOPED_COST * length - cost)
@@ -52,7 +54,7 @@ class Governor:
         return best
 
     def took(self, lengths: Sequence[int], extra_steps: float) -> None:
-        """A batch with drafts of these lengths took this much longer than it would have without."""
+        """Learns that a batch with drafts of these lengths took this much longer than it would have without."""
         if not all(length in self._costs for length in lengths):
             return
         scale = max(extra_steps, 0.01) / sum(self._costs[length] for length in lengths)

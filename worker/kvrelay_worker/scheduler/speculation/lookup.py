@@ -8,7 +8,7 @@ _WIDTH = 4
 
 
 class Lookup:
-    """For one sequence, which only grows."""
+    """Proposes drafts for one sequence, which must only grow."""
 
     def __init__(self) -> None:
         self._history = bytearray()

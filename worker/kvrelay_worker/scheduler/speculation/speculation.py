@@ -4,6 +4,7 @@ A draft never chooses a token. Each row of logits is sampled as it would be with
 used only if the sampled token is the one that was drafted.
 """
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from kvrelay_worker.scheduler.jobs import Job
 from kvrelay_worker.scheduler.speculation.governor import Governor, Record
 from kvrelay_worker.scheduler.speculation.lookup import Lookup
 
+_PADDING = 0
+
 
 @dataclass
 class _Stream:
@@ -26,8 +29,21 @@ class _Stream:
     checkpoint: Blob | None = None
 
 
+def equally_long(drafts: Sequence[list[int]], rooms: Sequence[int], *, every_stream: bool) -> list[list[int]]:
+    """Cuts or pads a round's drafts to their median length, within the cells that each stream has room for.
+
+    On a GPU, sequences attend over only their own cells if all runs of a batch are equally long, so there
+    `every_stream` gets such a draft or none does. Padding is a poor guess, which is checked like any other.
+    """
+    taking = [index for index, draft in enumerate(drafts) if draft or every_stream]
+    if not taking:
+        return list(drafts)
+    length = min(statistics.median_low(len(drafts[index]) for index in taking), *(rooms[index] for index in taking))
+    return [(draft + [_PADDING] * length)[: max(length, 0)] if draft or every_stream else [] for draft in drafts]
+
+
 class Speculation:
-    """Without a drafter, or for a stream that it does not follow, drafts come from the stream's own tokens."""
+    """Drafts for a worker's streams: by its drafter, or else from each stream's own tokens."""
 
     def __init__(self, engine: Engine, drafter: Drafter | None, fewest: int) -> None:
         self._engine, self._drafter = engine, drafter
@@ -38,6 +54,7 @@ class Speculation:
         self._cuts_back = not has_own_memory(weights) and (
             not recurrent or (context.snapshots > 0 and not weights.window_tokens)
         )
+        self._drafts_for_all = bool(weights.gpus) and self._cuts_back
         self.governor = Governor(fewest, context.snapshots or context.shape.draft_tokens)
         # The pool has one page of cells to spare.
         self._batch_tokens = min(context.shape.micro_batch_tokens, context.shape.outputs, PAGE_TOKENS)
@@ -51,12 +68,12 @@ class Speculation:
             stream.lookup = Lookup()
 
     def extend(self, jobs: Sequence[Job], runs: Sequence[Run], round_s: float) -> list[Run]:
-        """`runs` has one token for each job, and would take `round_s`."""
+        """Adds drafts to `runs`, which have one token for each job, and would take `round_s` as they are."""
         share = self._batch_tokens // len(jobs) - 1
-        lengths, asking = {}, {}
+        lengths, asking, rooms = {}, {}, []
         for job, run in zip(jobs, runs, strict=True):
             stream = self._streams.get(job.slot) or self._streams.setdefault(job.slot, _Stream())
-            room = job.most_tokens(self._engine.slot_tokens) - len(job.tokens)
+            rooms.append(room := job.most_tokens(self._engine.slot_tokens) - len(job.tokens))
             longest_steps = max(job.work.max_gap_s / round_s, 2) if job.work.max_gap_s else float("inf")
             limit = max(min(share, room, job.tokens_to_come - 1), 0)
             length = lengths[job.slot] = self.governor.length(stream.record, limit, longest_steps)
@@ -68,12 +85,14 @@ class Speculation:
         if self._drafter and asking:
             for slot, draft in self._drafter.propose(asking, {slot: lengths[slot] or 1 for slot in asking}).items():
                 self._streams[slot].proposed = draft
-        return [self._with_draft(run, lengths[run.sequence]) for run in runs]
+        drafts = [self._streams[run.sequence].proposed[: lengths[run.sequence]] for run in runs]
+        drafts = equally_long(drafts, rooms, every_stream=self._drafts_for_all)
+        return [self._with_draft(run, draft) for run, draft in zip(runs, drafts, strict=True)]
 
-    def _with_draft(self, run: Run, length: int) -> Run:
-        stream = self._streams[run.sequence]
-        if not (draft := stream.proposed[:length]):
+    def _with_draft(self, run: Run, draft: list[int]) -> Run:
+        if not draft:
             return run
+        stream = self._streams[run.sequence]
         if not self._cuts_back:
             stream.checkpoint = self._engine.export_checkpoint(run.sequence)
         return run._replace(tokens=[*run.tokens, *draft], drafted=len(draft))

@@ -1,0 +1,107 @@
+"""The Decode call as a coordinator meets it: feeds, running ahead, parking, and prefill with no answer."""
+
+import grpc
+import pytest
+from leases import Worker, answer_of
+
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_chaos.rig import wait_until
+from support import TOLERANCE, drift, fresh_prompt
+
+
+@pytest.fixture(scope="module")
+def module_worker(module_rig, tiny):
+    return Worker(module_rig.worker(tiny("qwen35"), "both", ctx=1024, slots=4))
+
+
+@pytest.fixture
+def worker(module_worker):
+    yield module_worker
+    module_worker.settle()
+
+
+def open_feed(worker, name):
+    feed = worker.stub.Feed(wpb.FeedRequest(feed=name), timeout=60)
+    assert next(feed) == wpb.FeedResponse()
+    return feed
+
+
+def test_a_steps_tokens_share_a_message_and_each_stream_keeps_its_order(worker, tiny):
+    feed, prompts = open_feed(worker, b"one"), [fresh_prompt(30) for _ in range(3)]
+    worker.node.faults.hold("slow", 0.005)
+    leases = [worker.decode(prompt, max_tokens=40, feed=b"one", stream=at) for at, prompt in enumerate(prompts)]
+    events, tokens, widest = [[], [], []], [[], [], []], 0
+    while sum(map(len, tokens)) < 120:
+        message = next(feed)
+        for entry in message.events:
+            assert not tokens[entry.stream]
+            events[entry.stream].append(entry.event.WhichOneof("event"))
+        for stream, token in zip(message.streams, message.tokens, strict=True):
+            tokens[stream].append(token)
+        widest = max(widest, len(set(message.streams)))
+    assert [lease.close() for lease in leases] == [[]] * 3
+    assert (widest, events) == (3, [["grant", "progress", "progress"]] * 3)
+    assert not any(token.hold_s for answer in tokens for token in answer)
+    for prompt, answer in zip(prompts, tokens, strict=True):
+        assert drift(tiny("qwen35"), prompt, answer_of(answer)) < TOLERANCE
+    feed.cancel()
+
+
+def test_a_feed_takes_its_calls_along_and_an_unknown_one_is_not_used(worker):
+    feed = open_feed(worker, b"two")
+    with pytest.raises(grpc.RpcError, match="name of its own"):
+        open_feed(worker, b"two")
+    lease = worker.decode(fresh_prompt(10), feed=b"two", max_tokens=1)
+    next(feed)
+    feed.cancel()
+    with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+        next(lease.call)
+    lease = worker.decode(fresh_prompt(10), feed=b"two", max_tokens=3)
+    assert len(lease.read_tokens(3)) == 3
+    lease.close()
+
+
+def test_with_no_tokens_asked_for_the_prompt_is_cached(worker):
+    prompt = fresh_prompt(300)
+    lease = worker.decode(prompt, max_tokens=0)
+    assert (lease.until("committed").cached_tokens, lease.tokens, lease.close()) == (300, [], [])
+    lease = worker.decode(prompt, max_tokens=1)
+    assert lease.until("progress").cached_tokens == 300
+    lease.close()
+
+
+def test_an_answers_pages_are_cached_while_it_runs(worker):
+    prompt = fresh_prompt(250)
+    worker.node.faults.hold("slow", 0.005)
+    lease = worker.decode(prompt, max_tokens=250)
+    longer = [*prompt, *(token.id for token in lease.read_tokens(10))]
+
+    def held_pages():
+        other = worker.decode(longer, local=False)
+        grant = other.until("grant")
+        other.close()
+        return grant.held_pages
+
+    assert wait_until(held_pages, "the filled page") == 1
+    assert worker.status().slots_busy == 1
+    lease.close()
+
+
+def test_the_less_urgent_stream_is_preempted_and_parked(worker, tiny):
+    prompt = fresh_prompt(440)
+    worker.node.faults.hold("slow", 0.005)
+    older = worker.decode(prompt, {"priority": 1})
+    older.read_tokens(1)
+    urgent = worker.decode(fresh_prompt(440), max_tokens=200)
+    while not (event := next(older.call)).HasField("fault"):
+        older.tokens += event.tokens.tokens
+    assert event.fault.reason == "preempted"
+    older.close()
+    urgent.close()
+    worker.settle()
+    resumed = worker.decode(prompt, accepted=[token.id for token in older.tokens])
+    resumed.until("progress")
+    progress = resumed.until("progress")
+    assert (progress.evaluated_tokens, progress.replayed_tokens) == (0, 1)  # the step that its last token needed anyway
+    assert drift(tiny("qwen35"), prompt, answer_of([*older.tokens, *resumed.read_tokens(10)])) < TOLERANCE
+    resumed.close()
