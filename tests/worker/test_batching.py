@@ -43,7 +43,7 @@ def turns(jobs, count):
     return chosen
 
 
-@pytest.mark.parametrize(("gap_s", "expected"), [(None, 256), (1.0, 256), (0.25, 64), (0.1, 27)])
+@pytest.mark.parametrize(("gap_s", "expected"), [(None, 256), (1.0, 256), (0.25, 64), (0.1, 23)])
 def test_a_chunk_fits_the_tightest_gap(gap_s, expected):
     prompt = job(State.PREFILLING, 1000)
     streams = [stream(max_gap_s=gap_s), stream(max_gap_s=0)] if gap_s else []

@@ -40,6 +40,10 @@ def _is_ready(job: Job) -> bool:
     return tile is None or job.n_tokens < tile.start or tile.start in job.patches
 
 
+def _next_stop(job: Job) -> int:
+    return job.stops[0] if job.stops else len(job.tokens)
+
+
 def _within_tiles(job: Job, end: int) -> int:
     """Moves a chunk's end so that it is all text, or all of one tile."""
     if (tile := job.chain.cuts.next_tile(job.n_tokens)) is None:
@@ -88,7 +92,8 @@ class Batcher:
         round_s = max(round_s, pace.round_s(len(streams)))
         room_s = slack_s(gap_s, round_s)
         count = pace.chunk_between_rounds(room_s / lateness, hold_s / lateness, start, self._batch_tokens)
-        most = pace.chunk_within((room_s + hold_s) / lateness, start, self._batch_tokens)
+        rest = min(_next_stop(first) - start, self._batch_tokens)
+        most = pace.chunk_within((room_s + hold_s) / lateness, start, rest)
         batch = self._fill(waiting, count, most)
         chunk_s = lateness * pace.chunk_s(start, sum(end - job.n_tokens for job, end in batch))
         if (lead_s := min(chunk_s - room_s, hold_s)) <= 0:
@@ -116,7 +121,7 @@ class Batcher:
     def _fill(self, waiting: list[Job], count: int, most: int) -> Batch:
         """About `count` tokens of the first prompt, or up to `most` if that saves an inefficient last chunk."""
         first, start = waiting[0], waiting[0].n_tokens
-        stop = first.stops[0] if first.stops else len(first.tokens)
+        stop = _next_stop(first)
         end = min(start + count, stop)
         if stop - end < EFFICIENT_CHUNK and stop - start <= most:
             end = stop

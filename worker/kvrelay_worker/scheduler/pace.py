@@ -95,7 +95,7 @@ class PaceMeter:
         self.lateness = 1.0
 
     def chunk_took(self, start: int, count: int, seconds: float, *, beside_streams: bool) -> None:
-        """The pass and the tokens share the error in proportion, so chunks of different sizes tell them apart."""
+        """The pass and the tokens each learn by their share of the time, so that different sizes tell them apart."""
         if count < _MIN_SAMPLE_TOKENS:
             return
         pace = self.snapshot()
@@ -106,9 +106,10 @@ class PaceMeter:
         else:
             self._depth = start + count  # where its next stream would run
         if count >= EFFICIENT_CHUNK:
-            self._pass_s *= 1 + _SMOOTHING * (ratio - 1)
+            self._pass_s *= 1 + _SMOOTHING * (ratio - 1) * pass_share
         fit = self._large if count >= EFFICIENT_CHUNK else self._small
-        fit.add(start + count / 2, seconds * (1 - pass_share) / count)
+        depth = start + count / 2
+        fit.add(depth, fit.line.at(depth) * (1 + (seconds / predicted_s - 1) * (1 - pass_share)))
 
     def batch_took(self, streams: int, depth: float, seconds: float) -> None:
         self._depth = depth
