@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.grammar import Grammars
+from kvrelay_worker.helpers import Helpers
 from kvrelay_worker.images.vision import Vision
-from kvrelay_worker.prompts import Prompter
 from kvrelay_worker.scheduler.scheduler import Scheduler
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.state.cache import Cache
@@ -23,7 +24,8 @@ class Runtime:
     thread: EngineThread
     cache: Cache
     links: Links
-    prompter: Prompter
+    helpers: Helpers
+    grammars: Grammars
     kinship: Kinship
     vision: Vision | None
 

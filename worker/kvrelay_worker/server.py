@@ -19,6 +19,7 @@ from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import FileChangedError, ModelError, UnfitError
+from kvrelay_worker.helpers import Helpers
 from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
@@ -46,7 +47,9 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
     sys.setswitchinterval(0.0005)
     keep_freed_memory()
     async with AsyncExitStack() as stack:
-        worker = _Worker(config, parts or Parts(), succession.inherited())
+        helpers = Helpers()  # it forks, so it comes before gRPC and llama.cpp are first used
+        stack.callback(helpers.close)
+        worker = _Worker(config, parts or Parts(), helpers, succession.inherited())
         await worker.listen(stack, announce)
         legacy = await worker.run(stop)
     if legacy and not stop.is_set():
@@ -64,10 +67,10 @@ def _check_addresses(config: WorkerConfig) -> None:
 class _Worker:
     """One loading of the model, and the servers around it."""
 
-    def __init__(self, config: WorkerConfig, parts: Parts, legacy: succession.Legacy | None) -> None:
+    def __init__(self, config: WorkerConfig, parts: Parts, helpers: Helpers, legacy: succession.Legacy | None) -> None:
         kept: dict[str, Any] = legacy.addresses if legacy else {}
         self._config = config = dataclasses.replace(config, **kept)
-        self._parts, self._legacy, security = parts, legacy, config.security
+        self._parts, self._helpers, self._legacy, security = parts, helpers, legacy, config.security
         gate = Gate(lambda _, headers: security.admit_node(headers)) if security.node.token else None
         # A coordinator wraps a client's largest request in a little more.
         self._listener = Listener(config.listen, _SERVICES, 2 * MAX_MESSAGE_BYTES, tls=security.node_tls(), gate=gate)
@@ -152,7 +155,9 @@ class _Worker:
         config, thread, service, address = self._config, self._thread, self._service, self._listener.address
         links = Links(config.zstd, config.security.node, shared_at=address if config.shared_memory else None)
         self._files.survive_truncation()
-        loaded = thread.start(lambda: assemble(config, self._parts, thread, links, service.dispatch, self._files))
+        loaded = thread.start(
+            lambda: assemble(config, self._parts, self._helpers, thread, links, service.dispatch, self._files)
+        )
         await first_of(loaded, thread.ended)
         if not loaded.done():
             thread.ended.result()

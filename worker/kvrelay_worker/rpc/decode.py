@@ -75,7 +75,7 @@ class DecodeCall(Call):
         if opening.max_tokens <= len(opening.accepted):
             raise InvalidRequestError("the answer already has max_tokens", field="max_tokens")
         engine = runtime.engine
-        sampler = await open_sampler(engine.vocabulary, runtime.prompter.grammars, opening, exact=engine.exact)
+        sampler = await open_sampler(engine.vocabulary, runtime.grammars, opening, exact=engine.exact)
         logprobs = opening.logprobs if opening.HasField("logprobs") else None
         window = Window(opening.window.size, opening.window.keep) if opening.window.size else None
         if window and (refusal := rotation.reach(engine)[1]):

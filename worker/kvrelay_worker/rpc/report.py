@@ -10,7 +10,13 @@ from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler import rotation
 from kvrelay_worker.state.cache import PageChanges
 
-_FEATURES = (wpb.FEATURE_FULL_SAMPLING, wpb.FEATURE_MOVES, wpb.FEATURE_PREFILL_AHEAD, wpb.FEATURE_FEED)
+_FEATURES = (
+    wpb.FEATURE_FULL_SAMPLING,
+    wpb.FEATURE_FULL_PROMPTS,
+    wpb.FEATURE_MOVES,
+    wpb.FEATURE_PREFILL_AHEAD,
+    wpb.FEATURE_FEED,
+)
 
 
 def describe(

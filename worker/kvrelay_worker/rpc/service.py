@@ -23,9 +23,8 @@ from kvrelay_worker.restore.receiver import Inbox
 from kvrelay_worker.rpc.decode import DecodeCall
 from kvrelay_worker.rpc.outlets import Feed
 from kvrelay_worker.rpc.prefill import PrefillCall
-from kvrelay_worker.rpc.preparing import prepare
+from kvrelay_worker.rpc.preparing import prepare, spell
 from kvrelay_worker.rpc.report import add_page_changes, describe
-from kvrelay_worker.rpc.tokens import spelled_token
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Event, Job
 from kvrelay_worker.transfer.frames import Encoder
@@ -185,14 +184,7 @@ class WorkerService:
 
     @typed_errors
     async def Spell(self, request: wpb.SpellRequest, context: Context) -> wpb.SpellResponse:
-        vocabulary = self._loaded(request.weights).engine.vocabulary
-
-        def spell() -> wpb.SpellResponse:
-            text = vocabulary.detokenize(request.tokens)
-            tokens = (spelled_token(vocabulary, token, end=token in vocabulary.ends) for token in request.tokens)
-            return wpb.SpellResponse(text=text, tokens=tokens)
-
-        return await asyncio.to_thread(spell)
+        return await spell(self._loaded(request.weights).helpers, request)
 
     @typed_errors
     async def Decode(self, commands: AsyncIterator[wpb.DecodeRequest], context: Context) -> None:

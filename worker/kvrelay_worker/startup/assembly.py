@@ -9,9 +9,11 @@ from kvrelay_common.cores import usable_cores
 from kvrelay_worker import models
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.engine import Engine
+from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.projector import Projector
 from kvrelay_worker.errors import EngineError, ModelError
+from kvrelay_worker.helpers import Helpers
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.models.adapters import resolve_adapters
 from kvrelay_worker.models.watch import FileWatch
@@ -48,6 +50,7 @@ class Parts:
 def assemble(
     config: WorkerConfig,
     parts: Parts,
+    helpers: Helpers,
     thread: EngineThread,
     links: Links,
     dispatch: Publish,
@@ -63,14 +66,18 @@ def assemble(
     beside = [*(draft.paths if draft else ()), *filter(None, [mmproj])]
     adapters = resolve_adapters(config.lora, config.lora_scaled)
     watch.add([*files.paths, *beside, *(adapter.path for adapter in adapters)])
+    helpers.start_loading(files.paths, make_prompter.load)
     engine = load_engine(config, files, parts.engine, beside=beside)
     packer = Packer(engine, load_drafter(config, engine, draft))
     cache = Cache(ram_cache_bytes(config, packer), disk)
     scheduler = _scheduler(config, packer, cache, thread, dispatch, watch)
-    prompter, kinship = make_prompter(engine.weights), Kinship(packer, config.state_group)
-    vision = _load_vision(config, engine, mmproj) if mmproj else None
+    helpers.finish_loading()
+    grammars, kinship = Grammars(engine.vocabulary), Kinship(packer, config.state_group)
+    vision = Vision(_load_projector(config, engine, mmproj), helpers) if mmproj else None
     watch.check_after_load()
-    return Runtime(config.alias or files.name, engine, scheduler, thread, cache, links, prompter, kinship, vision)
+    return Runtime(
+        config.alias or files.name, engine, scheduler, thread, cache, links, helpers, grammars, kinship, vision
+    )
 
 
 def _scheduler(
@@ -87,7 +94,7 @@ def _scheduler(
     return Scheduler(
         packer,
         cache=cache,
-        archive=Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints)),
+        archive=Archive(engine, cache, CheckpointPolicy(config.checkpoint_every, config.checkpoints), watch),
         meter=PaceMeter(times, *packer.state_sizes()),
         watchdog=Watchdog(config.hang_timeout, times.step_s),
         outbox=Outbox(functools.partial(thread.post, dispatch), interval_ms / 1000),
@@ -107,7 +114,7 @@ def stream_interval_ms(config: WorkerConfig, *, on_gpu: bool, cores: int) -> int
     return _CROWDED_INTERVAL_MS if not on_gpu and config.threads >= max(cores, 2) else 0
 
 
-def _load_vision(config: WorkerConfig, engine: Engine, path: Path) -> Vision:
+def _load_projector(config: WorkerConfig, engine: Engine, path: Path) -> Projector:
     threads, micro_batch_tokens = config.threads_batch or config.threads, engine.context.shape.micro_batch_tokens
     digest = models.weights_digest(models.ModelFiles(path.name, (path,)))
-    return Vision(Projector(path, digest, engine.weights, threads, config.image_max_tokens, micro_batch_tokens))
+    return Projector(path, digest, engine.weights, threads, config.image_max_tokens, micro_batch_tokens)
