@@ -92,7 +92,7 @@ def test_an_engine_that_fails_proves_itself_or_is_rebuilt_or_exits(rig, tiny):
         worker.faults.release("slow")
         answer = stream.result()
         assert drift(tiny(), prompt, answer) < TOLERANCE
-        return reasons(answer), worker.log().count("rebuilding the context")
+        return reasons(answer), worker.log().count("rebuilding its context")
 
     def break_for_good():
         worker.faults.hold("broken", True)

@@ -100,7 +100,7 @@ class SlotHealth:
             try:
                 self._packer.scrub(job.slot)
             except EngineError as error:
-                self._rebuild(job, str(error))
+                self._rebuild(job, f"the engine fails a test prompt after a scrub ({error})")
             else:
                 self._end_neighbours(job)
 
@@ -112,7 +112,7 @@ class SlotHealth:
             try:
                 self._prove(job.slot)
             except EngineError as failure:
-                self._rebuild(job, f"a step failed, and so did a test prompt: {failure}")
+                self._rebuild(job, f"the engine failed a step and then a test prompt ({failure})")
 
     def _one_for_each_context(self, jobs: list[Job]) -> list[Job]:
         return list({self._packer.engine.context_slots(job.slot): job for job in jobs}.values())
@@ -134,7 +134,7 @@ class SlotHealth:
 
     def _rebuild(self, culprit: Job, cause: str) -> None:
         """Makes the job's context anew. Raises UnfitError unless the new one works, so that nothing runs on it."""
-        log.error("rebuilding the context: %s", cause)
+        log.error("%s: rebuilding its context", cause)
         try:
             self._packer.rebuild(culprit.slot)
             self._prove(culprit.slot)
