@@ -2,10 +2,10 @@
 
 import grpc
 import pytest
-from leases import Worker, answer_of
 
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_chaos.rig import wait_until
+from leases import Worker, answer_of
 from support import TOLERANCE, drift, fresh_prompt
 
 
