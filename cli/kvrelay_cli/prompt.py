@@ -1,25 +1,26 @@
-"""Turns the PROMPT of a command into the SDK's arguments."""
+"""Reads a command's text, and turns its PROMPT into the SDK's arguments."""
 
+import io
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import click
+import webencodings
 
 
-def _read_prompt(prompt: str) -> str:
-    if prompt != "-":
-        return prompt
-    data = sys.stdin.buffer.read()
-    # Windows shells and editors write a byte order mark, and some write UTF-16.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+def standard_input() -> Iterator[str]:
+    """Its text, piece by piece as it comes. It is UTF-8, or UTF-16 with a byte order mark as Windows shells write."""
+    pipe = cast(io.BufferedReader, sys.stdin.buffer)
     try:
-        return data.decode(encoding)
+        yield from cast(Iterator[str], webencodings.iter_decode(iter(pipe.read1, b""), "utf-8", errors="strict")[0])
     except UnicodeDecodeError as error:
-        raise click.ClickException(f"the prompt is not UTF-8 text: byte {error.start} is not valid") from None
+        raise click.ClickException(f"the input is not UTF-8 text: {error.reason}") from None
 
 
 def prompt_arguments(prompt: str, raw: bool, system: str | None) -> dict[str, Any]:
-    if not (prompt := _read_prompt(prompt)):
+    """The SDK's `prompt` or `messages`. A PROMPT of - is read from standard input."""
+    if not (prompt := "".join(standard_input()) if prompt == "-" else prompt):
         raise click.ClickException("the prompt is empty")
     if raw and system:
         raise click.UsageError("--system needs the chat template, so it cannot go with --raw")

@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ import click
 from kvrelay import Client, Completion, ContextLengthError, KvrelayError
 from kvrelay_cli import display, options
 from kvrelay_cli.options import security
+from kvrelay_cli.prompt import standard_input
 
 _HELP = """\
 /clear        forget the conversation
@@ -27,6 +29,8 @@ def _note(text: str) -> None:
 
 
 class _Chat:
+    """A conversation, and the commands that change it."""
+
     def __init__(self, client: Client, system: str | None, settings: dict[str, Any]) -> None:
         self._client, self._system, self._settings = client, system, settings
         # Questions and answers in turn, always in pairs: many templates refuse anything else.
@@ -34,7 +38,7 @@ class _Chat:
         self._last: Completion | None = None
 
     def take(self, line: str) -> bool:
-        """False ends the chat."""
+        """Obeys a command, or asks a question. Returns False if the chat should end."""
         if line.startswith("/") and not line.startswith("//"):
             name, *rest = line.split(maxsplit=1)
             return self._obey(name, "".join(rest))
@@ -65,7 +69,7 @@ class _Chat:
         return True
 
     def _ask(self, earlier: list[dict[str, Any]], question: str) -> None:
-        """A question that fails, or is stopped, leaves the conversation as it was."""
+        """Streams the answer. A question that fails, or is stopped, leaves the conversation as it was."""
         turns = [*earlier, {"role": "user", "content": question}]
         system = [{"role": "system", "content": self._system}] if self._system else []
         bar = display.ProgressBar()
@@ -82,26 +86,26 @@ class _Chat:
             _note("[cut off by --max-tokens]" if limited else "[the context is full: make room with /undo or /clear]")
 
 
-def _read(interactive: bool) -> str:
-    """Raises EOFError at the end of the input."""
+def _read(next_line: Callable[[str], str]) -> str:
+    """One turn, which may have several lines. `next_line` acts as `input` does, and so ends with an EOFError."""
     # The prompt goes to standard output, which may be a file that should hold only answers.
-    first, further = ("> ", ". ") if interactive and sys.stdout.isatty() else ("", "")
-    lines = [input(first)]
+    first, further = ("> ", ". ") if sys.stdout.isatty() else ("", "")
+    lines = [next_line(first)]
     with suppress(EOFError):
         while lines[-1].endswith("\\"):
-            lines[-1:] = [lines[-1][:-1], input(further)]
+            lines[-1:] = [lines[-1][:-1], next_line(further)]
     return "\n".join(lines)
 
 
 def _converse(chat: _Chat) -> None:
-    """At a terminal, neither an error nor Ctrl-C ends the chat."""
+    """Takes the turns from a terminal, where neither an error nor Ctrl-C ends the chat."""
     with suppress(ImportError):
         importlib.import_module("readline")  # gives input() editing and a history
     _note("Type /help for the commands, and Ctrl-D to leave.")
     while True:
         line = None
         try:
-            if not chat.take(line := _read(interactive=True)):
+            if not chat.take(line := _read(input)):
                 return
         except KeyboardInterrupt:
             _note("\n[Ctrl-D leaves]" if line is None else "\n[stopped: this turn is left out of the conversation]")
@@ -112,19 +116,27 @@ def _converse(chat: _Chat) -> None:
             return
 
 
+def _piped_lines() -> Iterator[str]:
+    newlines, unfinished = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for text in standard_input():
+        *lines, unfinished = (unfinished + newlines.decode(text)).split("\n")
+        yield from lines
+    if unfinished:
+        yield unfinished
+
+
 def _follow_script(chat: _Chat) -> None:
-    """An error ends the chat, since the later lines count on the earlier ones."""
-    assert isinstance(sys.stdin, io.TextIOWrapper)
-    assert isinstance(sys.stdin.buffer, io.BufferedReader)
-    # Windows shells and editors write a byte order mark, and some write UTF-16.
-    wide = sys.stdin.buffer.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-    sys.stdin.reconfigure(encoding="utf-16" if wide else "utf-8-sig", errors="strict", newline=None)
-    try:
-        with suppress(EOFError):
-            while chat.take(_read(interactive=False)):
-                pass
-    except UnicodeDecodeError:
-        raise click.ClickException("the input is not UTF-8 text") from None
+    """Takes the turns from a pipe. An error ends the chat, since the later lines count on the earlier ones."""
+    lines = _piped_lines()
+
+    def next_line(_prompt: str) -> str:
+        if (line := next(lines, None)) is None:
+            raise EOFError
+        return line
+
+    with suppress(EOFError):
+        while chat.take(_read(next_line)):
+            pass
 
 
 @options.command("chat")

@@ -14,7 +14,7 @@ _ON_OFF = {"on", "off"}
 
 
 def _options_of(command: click.Command) -> dict[str, click.Option]:
-    """By each of their long names."""
+    """A command's flags, by each of their long names."""
     return {
         name.removeprefix("--"): option
         for option in command.params
@@ -61,6 +61,7 @@ def _unknown(key: str, value: Any, known: set[str]) -> str:
 
 
 def load(context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    """Reads the file of --config into the command's defaults. Raises click.BadParameter, which names the key."""
     if path is None:
         return
     try:
