@@ -25,8 +25,8 @@ class ListenConfig:
     operator_grpc: str | None = setting(None, "Where to serve gRPC to callers with a node's certificate.", kind=ADDRESS)
     cors_origins: tuple[str, ...] = setting(
         (),
-        "Origins whose web pages may call the HTTP API, such as https://chat.example.com, or * for all. By default, "
-        "pages on this machine and desktop apps. localhost: only the coordinator's own page.",
+        "Origins whose web pages may call the HTTP API, such as https://chat.example.com, or * for all. By default "
+        "only the coordinator's own page and desktop apps may; with localhost, only that page.",
         kind=Parsed("origin,...", items_of),
     )
 
@@ -40,8 +40,7 @@ class RequestConfig:
     )
     n_predict: int = setting(
         -1,
-        "The most tokens of an answer: the default for max_tokens, and a cap on it. -1 is no limit.",
-        "--predict",
+        "The max_tokens of a request that gives none. -1 is no limit.",
         "-n",
         within=(-1, 2**31 - 1),
     )

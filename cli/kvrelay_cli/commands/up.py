@@ -12,7 +12,7 @@ import click
 from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
-from kvrelay_cli.options import security
+from kvrelay_cli.options import llama_server, security
 from kvrelay_cli.sharing import share_machine
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.logs import start_logging
@@ -75,7 +75,7 @@ def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, 
 _serving = options.under("Serving")
 
 
-@options.command("up")
+@click.command("up", cls=llama_server.PastedCommand)
 @options.model
 @_serving("--prefill", "Prefill workers.", type=click.IntRange(0, 64), default=1)
 @_serving("--decode", "Decode workers.", type=click.IntRange(1, 64), default=1)
@@ -83,8 +83,9 @@ _serving = options.under("Serving")
     "--http",
     "Where to serve the HTTP APIs, /metrics and the live page.",
     type=_OPTIONAL_ADDRESS,
-    default="127.0.0.1:8080",
+    default=llama_server.DEFAULT_HTTP,
 )
+@llama_server.flags
 @_serving("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
 @options.flags_of(ServingConfig)
 @options.flags_of(FrontConfig)
@@ -94,8 +95,11 @@ _serving = options.under("Serving")
 def command(prefill: int, decode: int, log_level: str, log_format: str, supervised: bool, **values: Any) -> None:
     """Run a coordinator and workers on this machine, until Ctrl-C.
 
+    It takes llama-server's command line too.
+
     \b
-    Example:
+    Examples:
+      kvrelay up -m model.gguf -c 32768 -ngl 99 --port 8080
       kvrelay up --model hf:ggml-org/gemma-3-1b-it-GGUF:Q8_0 --ctx 32768 --http 127.0.0.1:8080
     """
     start_logging(log_level, "up", log_format)
@@ -103,6 +107,7 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     stop = threading.Event()
     if supervised:
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
+    llama_server.apply(values)
     values = options.given(values)
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     coordinator = options.passed_on(CoordinatorConfig, values) | logs

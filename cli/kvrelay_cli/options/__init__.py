@@ -26,8 +26,8 @@ _MODEL_HELP = (
     "A GGUF file; hf:org/repo[:quant] for a GGUF or Llama safetensors repository on Hugging Face; or synthetic:NAME "
     "for random weights (wide-vocab, wide-state, 8b, moe)."
 )
-model = flag("--model", _MODEL_HELP, topic="The model", default=DEFAULT_MODEL)
-required_model = flag("--model", _MODEL_HELP, topic="The model", required=True)
+model = flag("--model", _MODEL_HELP, "-m", topic="The model", default=DEFAULT_MODEL)
+required_model = flag("--model", _MODEL_HELP, "-m", topic="The model", required=True)
 as_json = flag("--json", "Print JSON.", "as_json", is_flag=True)
 coordinators = flag(
     "--grpc", "The coordinator, or several.", topic="The cluster", type=ADDRESSES, default=CoordinatorConfig.grpc
@@ -51,4 +51,5 @@ sampling = together(
     _sampling("--top-p", "Keep the most likely tokens up to this total probability.", type=float),
     _sampling("--min-p", "Keep tokens at least this fraction as likely as the best.", type=float),
     _sampling("--seed", "By default, random.", type=int),
+    _prompt("--priority", "Lower goes sooner. By default, 0.", type=int),
 )

@@ -11,7 +11,11 @@ from kvrelay_worker.config.state import StateConfig
 
 @topic("The model")
 class ModelConfig:
-    alias: str | None = setting(None, "The name that clients call the model. By default, its file's or repository's.")
+    alias: str | None = setting(
+        None,
+        "The name that clients call the model, or several with commas. By default, its file's or repository's.",
+        "-a",
+    )
     mmproj: str | None = setting(
         None, "A projector for images: a GGUF file, hf:org/repo or none. By default, the model repository's."
     )

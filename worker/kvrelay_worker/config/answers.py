@@ -24,6 +24,22 @@ class SamplingConfig:
     repeat_penalty: float | None = setting(
         None, "Scales down the logits of recent tokens. By default, the GGUF's.", within=(0.01, 100)
     )
+    repeat_last_n: int | None = setting(None, "The tokens that count as recent; -1 is all.", within=(-1, MAX_INT32))
+    typical_p: float | None = setting(None, "Locally typical sampling; 1 is off.", "--typical", within=(0, 1))
+    top_n_sigma: float | None = setting(
+        None, "Keep logits within this many standard deviations of the best.", "--top-nsigma", within=(-1, 100)
+    )
+    xtc_probability: float | None = setting(None, "XTC: how often it drops the likeliest tokens.", within=(0, 1))
+    xtc_threshold: float | None = setting(None, "XTC: the probability from which a token is dropped.", within=(0, 1))
+    dynatemp_range: float | None = setting(None, "How far the temperature follows the entropy.", within=(0, 100))
+    dynatemp_exponent: float | None = setting(None, "Bends that curve.", "--dynatemp-exp", within=(0, 100))
+    dry_multiplier: float | None = setting(None, "DRY: the penalty for extending a repeat; 0 is off.", within=(0, 100))
+    dry_base: float | None = setting(None, "DRY: its growth with each token.", within=(1, 100))
+    dry_allowed_length: int | None = setting(None, "DRY: the longest free repeat.", within=(0, MAX_INT32))
+    dry_penalty_last_n: int | None = setting(None, "DRY: the tokens searched; -1 is all.", within=(-1, MAX_INT32))
+    mirostat: int | None = setting(None, "The version of Mirostat to use; 0 is none.", within=(0, 2))
+    mirostat_tau: float | None = setting(None, "Its target entropy.", "--mirostat-ent", within=(0, 100))
+    mirostat_eta: float | None = setting(None, "Its learning rate.", "--mirostat-lr", within=(0, 100))
 
 
 # The values that each default for sampling may have, also when it comes from a GGUF.
