@@ -20,6 +20,7 @@ _COMMANDS = (
     "certs",
     "state",
     "verify",
+    "check",
     "chaos",
     "bench",
     "plan",
@@ -27,6 +28,8 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
+    """Imports only the command that is asked for, which keeps its start quick."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -56,6 +59,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    """The `kvrelay` program."""
     # These are read when their libraries load.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -18,7 +18,7 @@ _HANDOFFS = 2
 
 @dataclass
 class Pair:
-    """Drifts are mean logprob differences from the receiver's own run."""
+    """How a handoff from one worker to another went. Drifts are mean logprob differences from the receiver's own run."""
 
     sender: str
     receiver: str
@@ -50,7 +50,7 @@ def _drifts(own: Completion, other: Completion) -> list[float]:
 def compare_pairs(
     client: Client, workers: Sequence[WorkerStatus], prompt: list[int], max_tokens: int
 ) -> Iterator[Pair]:
-    """The workers share a vocabulary."""
+    """Hands the prompt off in each direction between any two of the workers, which must share a vocabulary."""
 
     def run(decode: WorkerStatus, prefill: str | None = None, **options: Any) -> Completion:
         # A new salt, or a cache would spare the workers what is being measured.
@@ -78,7 +78,9 @@ def compare_pairs(
                 pair.problem = "; ".join(dict.fromkeys(f"{one.reason}: {one.detail}" for one in answer.trace.fallbacks))
                 break
             drifts = _drifts(baseline, answer)
-            pair.drift, pair.max_drift = statistics.fmean(drifts), max(drifts)
+            # A sound second handoff must not hide a wrong first one.
+            pair.drift = max(statistics.fmean(drifts), pair.drift or 0.0)
+            pair.max_drift = max(*drifts, pair.max_drift or 0.0)
             tops = zip(baseline.logprobs, answer.logprobs, strict=True)
             pair.same_top_token = statistics.fmean(a.top[0].token == b.top[0].token for a, b in tops)
             links = (link for link in client.status().links if (link.sender, link.receiver) == (sender.id, receiver.id))

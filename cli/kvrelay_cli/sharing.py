@@ -22,7 +22,7 @@ def gpu_names() -> list[str]:
         return []
     from kvrelay_worker.engine import library
 
-    return [device.name for device in library.devices() if device.is_gpu]
+    return [device.name for device in library.default_gpus()]
 
 
 def share_gpus(workers: int, given: Mapping[str, Any]) -> list[dict[str, Any]]:

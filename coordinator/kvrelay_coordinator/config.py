@@ -1,14 +1,15 @@
 """A coordinator's settings, each declared once: see kvrelay_common.settings."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+
+import click
 
 from kvrelay.errors import ConfigurationError
 from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.security import Security
 from kvrelay_common.settings import ADDRESS, ADDRESSES, SECONDS, Parsed, items_of, setting, topic
+from kvrelay_coordinator.core.placement.policies import POLICIES
 
-Route = Literal["auto", "remote", "local"]
 # The fewest tokens that a rotating window holds beside those that it keeps.
 MIN_RECENT_TOKENS = 16
 
@@ -59,9 +60,9 @@ class RequestConfig:
 
 @topic("Scheduling")
 class PlacementConfig:
-    route: Route = setting("auto", "Hand off when it pays, whenever possible, or never.")
+    route: str = setting("auto", "Hand off when it pays, whenever possible, or never.", kind=click.Choice(POLICIES))
     max_gap_ms: int = setting(250, "The longest that other requests' prompts may pause a stream.", within=(1, None))
-    max_queue: int = setting(256, "Requests that may wait for a slot.", within=(0, None))
+    max_queue: int = setting(256, "Choices that may wait for a slot.", within=(0, None))
     worker_wait: float = setting(30.0, "How long a request waits while no worker is up.", kind=SECONDS)
     worker_timeout: float = setting(4.0, "Seconds of silence after which a worker counts as frozen.", within=(1, 3600))
     max_failures: int = setting(

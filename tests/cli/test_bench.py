@@ -7,7 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from kvrelay_cli.bench.samples import Sample, good_share, summarize
+from kvrelay_cli.commands.check import is_sound
 from kvrelay_cli.main import cli
+from kvrelay_cli.pairs import compare_pairs
 
 
 def test_the_figures_of_known_samples():
@@ -61,6 +63,16 @@ def test_every_load_runs_against_a_url(rig, tiny, tmp_path):
     coordinator.kill()
     result = CliRunner().invoke(cli, ["bench", url])
     assert (result.exit_code, "a<b at http://" in result.stderr) == (1, True)
+
+
+def test_check_passes_sound_handoffs_and_fails_a_wrong_page(pair):
+    result = CliRunner().invoke(cli, ["check", "--family=qwen35", "--no-bench"], catch_exceptions=False)
+    rows = [line.split() for line in result.stdout.splitlines() if line.startswith("qwen35")]
+    assert (result.exit_code, len(rows) >= 2, {row[-1] for row in rows}) == (0, True, {"ok"})
+
+    pair.prefill.faults.arm("zeroed_page")
+    compared = compare_pairs(pair.client, pair.client.status().workers, list(range(5, 255)) * 3, 16)
+    assert {one.sender: is_sound(one, 0.005) for one in compared} == {"prefill-0": False, "decode-0": True}
 
 
 def test_plan_gives_roles_to_unequal_machines_unless_the_link_is_too_slow():

@@ -29,6 +29,6 @@ def test_each_worker_gets_its_share(monkeypatch, gpus, workers, given, expected)
 
 
 def test_a_back_end_that_loads_at_run_time_is_asked(monkeypatch):
-    monkeypatch.setattr(library, "devices", lambda: [library.Device("Vulkan0", True, 0)])
+    monkeypatch.setattr(library, "default_gpus", lambda: [library.Device("Vulkan0", True, 0)])
     monkeypatch.setenv("GGML_BACKEND_PATH", "libggml-vulkan.so")
     assert sharing.gpu_names() == ["Vulkan0"]

@@ -6,7 +6,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,9 +63,13 @@ class Running:
 
 
 def cpu_s(process: psutil.Process) -> float:
-    """The CPU time that a process has used, in all its threads and in the kernel."""
-    times = process.cpu_times()
-    return times.user + times.system
+    """The CPU time that a process and its helpers have used, in all their threads and in the kernel."""
+    total_s = 0.0
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            times = each.cpu_times()
+            total_s += times.user + times.system + times.children_user + times.children_system
+    return total_s
 
 
 @contextmanager

@@ -50,7 +50,9 @@ SAMPLING_RANGES: dict[str, tuple[float, float]] = {
 
 @topic("Chats and reasoning")
 class AnswerConfig(SamplingConfig):
-    chat_template: str | None = setting(None, "A Jinja file to use in place of the model's.", kind=click.Path())
+    chat_template: str | None = setting(
+        None, "A Jinja file, Jinja text or a built-in name such as chatml, in place of the model's."
+    )
     chat_template_kwargs: str | None = setting(
         None, "A JSON object of variables for the template. A request's own go over them."
     )

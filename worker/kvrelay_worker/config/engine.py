@@ -22,12 +22,18 @@ _THREADS, _BATCH, _FACTOR = (1, 512), (1, 1 << 16), (1e-4, 1e4)
 class ContextConfig:
     ctx: int | None = setting(
         None,
-        "The worker's whole pool, in tokens; 0 is the model's trained length. By default, what fits, up to 16384.",
+        "The worker's whole pool, in tokens; 0 is the trained length. By default, what fits: up to 16384 on a CPU.",
         "--ctx-size",
         "-c",
         within=(0, _MOST_TOKENS),
     )
-    slots: int = setting(8, "Requests at a time.", "--parallel", "-np", within=(1, MAX_SLOTS))
+    slots: int | None = setting(
+        None,
+        "Requests at a time. By default 8, and up to 64 on a GPU with room.",
+        "--parallel",
+        "-np",
+        within=(1, MAX_SLOTS),
+    )
     # Left out, the flag has no value, and the command shares out the cores.
     threads: int = setting(
         1, "Threads per worker. By default, its share of the cores.", "-t", within=_THREADS, default=None
