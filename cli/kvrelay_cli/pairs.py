@@ -18,7 +18,7 @@ _HANDOFFS = 2
 
 @dataclass
 class Pair:
-    """How a handoff from one worker to another went. Drifts are mean logprob differences from the receiver's own run."""
+    """One worker's handoff to another. Drifts are mean logprob differences from the receiver's own run."""
 
     sender: str
     receiver: str

@@ -1,12 +1,14 @@
 """The benchmark and the simulator give figures of the right kind. Their values are no test's business."""
 
 import json
+import random
 from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
 
 from kvrelay_cli.bench.samples import Sample, good_share, summarize
+from kvrelay_cli.bench.workloads import words
 from kvrelay_cli.commands.check import is_sound
 from kvrelay_cli.main import cli
 from kvrelay_cli.pairs import compare_pairs
@@ -70,9 +72,12 @@ def test_check_passes_sound_handoffs_and_fails_a_wrong_page(pair):
     rows = [line.split() for line in result.stdout.splitlines() if line.startswith("qwen35")]
     assert (result.exit_code, len(rows) >= 2, {row[-1] for row in rows}) == (0, True, {"ok"})
 
+    prompt = pair.client.tokenize(words(random.Random(0), 700))[:700]
+    compared = compare_pairs(pair.client, pair.client.status().workers[::-1], prompt, 16)
+    sound = next(compared)
     pair.prefill.faults.arm("zeroed_page")
-    compared = compare_pairs(pair.client, pair.client.status().workers, list(range(5, 255)) * 3, 16)
-    assert {one.sender: is_sound(one, 0.005) for one in compared} == {"prefill-0": False, "decode-0": True}
+    wrong = next(compared)
+    assert (is_sound(sound, 0.005), wrong.sender, is_sound(wrong, 0.005)) == (True, "prefill-0", False), wrong
 
 
 def test_plan_gives_roles_to_unequal_machines_unless_the_link_is_too_slow():

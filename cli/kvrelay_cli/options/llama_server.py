@@ -87,6 +87,7 @@ INSTEAD: dict[str, str] = _by_name(
         "--grammar --grammar-file -j --json-schema -jf --json-schema-file -l --logit-bias --ignore-eos": (
             "send it in each request"
         ),
+        "--dry-sequence-breaker": "send dry_sequence_breakers in each request",
         "--reasoning-format": "reasoning is always apart from the content",
         "--spec-type": "--speculate takes ngram, mtp or draft:MODEL",
     }

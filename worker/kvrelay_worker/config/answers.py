@@ -5,10 +5,18 @@ from typing import Literal
 
 import click
 
-from kvrelay_common.settings import setting, topic
+from kvrelay_common.sampling import DEFAULT_SAMPLERS
+from kvrelay_common.settings import Parsed, items_of, setting, topic
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_INT32 = 2**31 - 1
+
+
+def _samplers(text: str) -> tuple[str, ...]:
+    names = items_of(text.replace(";", ","))
+    if unknown := [name for name in names if name not in DEFAULT_SAMPLERS]:
+        raise ValueError(f"there is no sampler {unknown[0]!r}: choose from {', '.join(DEFAULT_SAMPLERS)}")
+    return names
 
 
 @topic("Sampling, for requests that set none")
@@ -40,11 +48,14 @@ class SamplingConfig:
     mirostat: int | None = setting(None, "The version of Mirostat to use; 0 is none.", within=(0, 2))
     mirostat_tau: float | None = setting(None, "Its target entropy.", "--mirostat-ent", within=(0, 100))
     mirostat_eta: float | None = setting(None, "Its learning rate.", "--mirostat-lr", within=(0, 100))
+    samplers: tuple[str, ...] = setting(
+        (), f"Those to apply, in order. By default, {';'.join(DEFAULT_SAMPLERS)}.", kind=Parsed("name;...", _samplers)
+    )
 
 
-# The values that each default for sampling may have, also when it comes from a GGUF.
+# The values that each numeric default for sampling may have, also when it comes from a GGUF.
 SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    field.name: field.metadata["within"] for field in dataclasses.fields(SamplingConfig)
+    field.name: field.metadata["within"] for field in dataclasses.fields(SamplingConfig) if not field.metadata["kind"]
 }
 
 
