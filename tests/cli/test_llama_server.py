@@ -81,7 +81,7 @@ def test_the_table_in_the_docs_is_whole():
 
 
 def test_a_pasted_line_serves(tiny):
-    line = "-a mine -c 512 -np 2 -ngl 99 --jinja --metrics --port 0 --temp 0 --repeat-penalty 9"
+    line = "-a mine -c 512 -np 2 -ngl 99 --jinja --metrics --port 0 --temp 0 --dry-multiplier 9 --dry-allowed-length 0"
     command = [sys.executable, "-m", "kvrelay_cli", "up", "-m", tiny(), *line.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -90,6 +90,6 @@ def test_a_pasted_line_serves(tiny):
                 def answer(**fields):
                     return client.generate("ab" * 20, model="mine", max_tokens=100, ignore_eos=True, **fields).tokens
 
-                assert answer() == answer(repeat_penalty=9) != answer(repeat_penalty=1)
+                assert answer() == answer(dry_multiplier=9, dry_allowed_length=0) != answer(dry_multiplier=0)
         finally:
             server.terminate()

@@ -9,7 +9,11 @@ from kvrelay_common.settings import SIZE, setting, topic
 
 @topic("The cache and handoffs")
 class StateConfig:
-    cache_ram: int = setting(2 << 30, "RAM for cached state; a bare number is MiB.", kind=SIZE)
+    cache_ram: int | None = setting(
+        None,
+        "RAM for cached state; a bare number is MiB. By default 2G, or more for a large pool where RAM allows.",
+        kind=SIZE,
+    )
     cache_dir: str | None = setting(
         None, "A folder for cached state that survives a restart.", kind=click.Path(file_okay=False)
     )
