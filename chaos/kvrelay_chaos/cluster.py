@@ -1,10 +1,12 @@
 """The cluster of a run: a rig with a proxy on every link. It knows which servers are meant to be up."""
 
 import asyncio
+import shutil
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import grpc
@@ -55,6 +57,7 @@ class Cluster:
         self._rig = stack.enter_context(Rig(folder))
         self.links: list[Link] = []
         self._stopped: set[Node] = set()
+        self.expendable_file: Path | None = None
         self.prefill = [self._worker(model, "prefill", index, _SLOTS) for index in range(settings.prefill)]
         self.decode = [self._worker(model, "decode", index, _SLOTS) for index in range(settings.decode)]
         # It serves other weights under the same name. No fault is aimed at it: it is there to be chosen wrongly.
@@ -73,7 +76,7 @@ class Cluster:
             Switchboard(self._rig.folder / name).hold("sabotage", settings.sabotage)
         speculate = settings.speculate or ("off" if settings.is_exact else "ngram")
         return self._rig.worker(
-            model.paths[0],
+            self._own_copy(model) if name == f"decode-{settings.decode - 1}" else model.paths[0],
             role,
             alias=model.name,
             advertise=self._link("state", "workers", name),
@@ -91,6 +94,16 @@ class Cluster:
             cache_disk=4 * (_REAL_CACHE_BYTES if settings.model else _TINY_CACHE_BYTES),
             hang_timeout=settings.worker_timeout,
         )
+
+    def _own_copy(self, model: ModelFiles) -> Path:
+        """The last decode worker has files that faults may write to, unless the run is to make no copy of a model."""
+        if self.settings.model and self.settings.same_weights:
+            return model.paths[0]
+        folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="weights-", dir=self._rig.folder)))
+        for part in model.paths[:-1]:
+            (folder / part.name).symlink_to(part.absolute())
+        self.expendable_file = Path(shutil.copyfile(model.paths[-1], folder / model.paths[-1].name))
+        return folder / model.paths[0].name
 
     def _coordinator(self, index: int) -> CoordinatorNode:
         name = f"coordinator-{index}"

@@ -1,9 +1,11 @@
 """An engine that misbehaves when told to.
 
 Armed, once each: ENGINE_FAULTS, SUBTLE_FAULTS, and "zeroed_page", which no check in the cluster can see.
-Held: "slow" (seconds added to each step), "hang", "fatal_token" (the process dies when it evaluates that id),
-"canary_fails" (the test prompt after a scrub or a rebuild fails), and "broken" (every step fails: with
-"until_rebuilt" until its context is rebuilt, and with any other value for good).
+Held:
+- "slow" and "slow_tokens": seconds added to each step, and for each of its tokens.
+- "hang", and "fatal_token": the process dies when it evaluates that id.
+- "broken": every step fails. With "until_rebuilt", a new context ends that.
+- "canary_fails": the test prompt after a scrub or a rebuild fails.
 """
 
 import os
@@ -47,6 +49,8 @@ def _rows(page: Blob) -> Iterator[Blob]:
 
 
 class FaultyEngine(Engine):
+    """The real engine, which asks its switchboard before each call."""
+
     def __init__(self, switchboard: Switchboard, weights: Weights, digest: str, options: EngineOptions) -> None:
         self._switchboard = switchboard
         self._failing_clears = 0
@@ -54,7 +58,7 @@ class FaultyEngine(Engine):
 
     def evaluate(self, runs: Sequence[Run]) -> list[Logits | None]:
         board = self._switchboard
-        time.sleep(board.held("slow") or 0)
+        time.sleep((board.held("slow") or 0) + (board.held("slow_tokens") or 0) * sum(len(run.tokens) for run in runs))
         if board.held("broken"):
             raise EngineError("an injected failure of every step")
         if not any(any(run.tokens) for run in runs):  # the worker's own warm-up or test prompt

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kvrelay import AsyncClient
+from kvrelay.errors import ClusterStartError, InvalidRequestError, KvrelayError, UnavailableError
+from kvrelay_chaos import accidents
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
 from kvrelay_chaos.engine_faults import ENGINE_FAULTS, SUBTLE_FAULTS
 from kvrelay_chaos.frame_faults import FRAME_FAULTS, GROSS_FAULTS, LOGITS_FAULTS
@@ -26,11 +29,16 @@ Victims = Callable[[Cluster, random.Random], Sequence[Node]]
 # Longer than gRPC's keepalive takes to give a connection up.
 _LONG_PARTITION_S = 11.0
 _CRAWL_S, _CRAWL_STEP_S = 0.5, 0.015
+_LONGEST_PAUSE_S = 7.0
+# In the line that a worker logs once it serves.
+_LOADED = " as decode: "
 _TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
 
 
 @dataclass(frozen=True)
 class Blow:
+    """What one fault did."""
+
     target: str
     landed: bool = True
     # How long it took to strike.
@@ -39,6 +47,8 @@ class Blow:
 
 
 class Kind(NamedTuple):
+    """A kind of fault, and the lane in which it runs."""
+
     lane: Lane
     strike: Callable[[Cluster, random.Random], Awaitable[Blow]]
 
@@ -85,6 +95,58 @@ async def _freeze(victims: Victims, cluster: Cluster, rng: random.Random) -> Blo
     finally:
         node.thaw()
     return Blow(node.name, disabled=[node])
+
+
+async def _pause_coordinator(cluster: Cluster, rng: random.Random) -> Blow:
+    """For well over the time after which it gives up on a silent worker, and less than its peers wait for it."""
+    (node,) = _a_coordinator(cluster, rng)
+    node.freeze()
+    try:
+        await asyncio.sleep(min(2.5 * cluster.settings.worker_timeout, _LONGEST_PAUSE_S))
+    finally:
+        node.thaw()
+    return Blow(node.name)
+
+
+async def _spoil_weights(truncate: bool, cluster: Cluster, rng: random.Random) -> Blow:
+    worker = cluster.decode[-1]
+    if cluster.expendable_file is None:
+        return Blow(worker.name, landed=False)
+    loads = worker.log().count(_LOADED)
+    with accidents.spoiled_weights(cluster.expendable_file, truncate=truncate):
+        await asyncio.sleep(rng.uniform(0.05, 2.0))
+    deadline_s = time.monotonic() + cluster.settings.patience
+    while worker.log().count(_LOADED) == loads:
+        if not worker.alive or time.monotonic() > deadline_s:
+            raise ClusterStartError(f"{worker.name} did not load its weights afresh:\n{worker.log()[-2000:]}")
+        await asyncio.sleep(0.1)
+    return Blow(worker.name, disabled=[worker])
+
+
+async def _break_engine(cluster: Cluster, rng: random.Random) -> Blow:
+    """Every step fails until the worker has rebuilt its context."""
+    worker = rng.choice(cluster.decode)
+    worker.faults.hold("broken", "until_rebuilt")
+    await asyncio.sleep(1.0)
+    landed = not worker.faults.held("broken")  # if not, it strikes at the worker's next step
+    return Blow(worker.name, landed)
+
+
+async def _send_hostile_prompt(cluster: Cluster, rng: random.Random) -> Blow:
+    """It must be refused. What it does to others shows in their answers, and in any server's death."""
+    name, options = accidents.hostile_request(rng)
+    try:
+        async with AsyncClient(cluster.addresses, connect_timeout=15) as sdk:
+            await sdk.generate(**options, timeout=cluster.settings.patience)
+    except InvalidRequestError:
+        return Blow(name)
+    except UnavailableError:  # another lane's fault was in its way
+        pass
+    except KvrelayError as error:
+        cluster.incident("hostile", f"a prompt of {name} ended in {error.code}: {error.message}")
+    else:
+        cluster.incident("hostile", f"a prompt of {name} was answered")
+    return Blow(name, landed=False)
 
 
 async def _hold(condition: str, value: object, cluster: Cluster, rng: random.Random) -> Blow:
@@ -173,7 +235,7 @@ async def _spoil_cache(how: str, cluster: Cluster, rng: random.Random) -> Blow:
 
 
 def _midstream(strike: Callable[..., Awaitable[Blow]], *arguments: object) -> Kind:
-    """A tiny model answers in milliseconds. Slowed just before the blow, its streams are under way when that falls."""
+    """A process fault that first slows the decode workers, or a tiny model's streams would seldom be under way."""
 
     async def aimed(cluster: Cluster, rng: random.Random) -> Blow:
         started_s = time.monotonic()
@@ -205,6 +267,11 @@ KINDS: dict[str, Kind] = {
     "coordinator_kill": _midstream(_kill, _a_coordinator, 1.0),
     "coordinator_freeze": _midstream(_freeze, _a_coordinator),
     "coordinator_drain": _midstream(_drain, _a_coordinator),
+    "coordinator_pause": _midstream(_pause_coordinator),
+    "weights_overwritten": _midstream(_spoil_weights, False),
+    "weights_truncated": _midstream(_spoil_weights, True),
+    "engine_breaks": _midstream(_break_engine),
+    "hostile_prompt": Kind("state", _send_hostile_prompt),
     **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},
     **{
         f"{link}_{how}": Kind("network", _on(_degrade, how, link))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 Outcome = Literal["answered", "cancelled", "error", "hung"]
-IncidentKind = Literal["leak", "death", "traceback", "drain", "stuck"]
+IncidentKind = Literal["leak", "death", "traceback", "drain", "stuck", "hostile"]
 
 
 @dataclass

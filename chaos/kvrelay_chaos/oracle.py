@@ -19,8 +19,8 @@ from kvrelay_chaos.rotating_reference import rotating_rows
 from kvrelay_chaos.window_reference import WindowReference
 from kvrelay_chaos.workload import CONTEXT_TOKENS
 from kvrelay_common.chats import image_parts
-from kvrelay_common.limits import REPEAT_WINDOW_TOKENS
 from kvrelay_common.pages import PAGE_TOKENS
+from kvrelay_common.sampling import lookback_tokens, merged
 from kvrelay_coordinator.output import Transcript
 from kvrelay_worker.config.answers import AnswerConfig
 from kvrelay_worker.engine.context import Logits
@@ -68,7 +68,7 @@ def _drift(expected: Logits, reported: Sequence[tuple[int, float]]) -> float:
 
 
 class Oracle:
-    """One set of weights. A `tolerance` of zero demands equality, bit for bit."""
+    """Judges the answers of one set of weights. A `tolerance` of zero demands equality, bit for bit."""
 
     def __init__(self, model: ModelFiles, tolerance: float, threads: int = 1, mmproj: Path | None = None) -> None:
         self._weights, self._tolerance = Weights(model.paths), tolerance
@@ -149,13 +149,11 @@ class Oracle:
         prompt, tokens = list(prepared.tokens), answer.tokens
         matcher = self._prompter.grammars.matcher(prepared.grammar, []) if prepared.grammar else None
         mask = _Mask(self.vocabulary.size) if matcher else None
-        tail = [token for token in prompt[-REPEAT_WINDOW_TOKENS:] if token >= 0]
-        settings = pb.Sampling()
-        for layer in (prepared.sampling, asked.sampling):
-            settings.MergeFrom(layer)
+        settings = merged(prepared.sampling, asked.sampling)
+        tail = [token for token in prompt[max(len(prompt) - lookback_tokens(settings), 0) :] if token >= 0]
 
         def sampler_after(count: int) -> Sampler:
-            return Sampler(self.vocabulary, settings, choice, tail, tokens[:count], mask)
+            return Sampler(self.vocabulary, settings, choice, tail, tokens[:count], mask, exact=not self._tolerance)
 
         # One sampler runs from the first token to the last, as it does when nothing fails.
         sampler = sampler_after(0)
@@ -184,7 +182,7 @@ class Oracle:
             yield self.reference.step([token])[0]
 
     def _rotating_rows(self, prompt: Sequence[int], answer: Answer, window: pb.Window) -> Iterator[Logits]:
-        """A client is not told at which token a failover rebuilt its window, so this looks for those tokens."""
+        """The logits of a rotating window. A client is not told where failovers rebuilt it, so this searches."""
 
         def rows(rebuilds: list[int]) -> Iterator[Logits]:
             assert isinstance(self.reference, Reference)
@@ -234,7 +232,7 @@ class Oracle:
         return None
 
     def _plain(self, asked: pb.GenerateRequest, tokens: Sequence[int]) -> Answer:
-        """It shares no code with the coordinator."""
+        """The text and the end of an answer with no tool calls or reasoning. It shares no code with the coordinator."""
         vocabulary, answer = self.vocabulary, Answer()
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for token in tokens:
