@@ -1,10 +1,15 @@
 """The Decode call as a coordinator meets it: feeds, running ahead, parking, and prefill with no answer."""
 
+import itertools
+
 import grpc
 import pytest
 
+from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
 from kvrelay_chaos.rig import wait_until
+from kvrelay_chaos.switchboard import Switchboard
 from leases import Worker, answer_of
 from support import TOLERANCE, drift, fresh_prompt
 
@@ -61,6 +66,22 @@ def test_a_feed_takes_its_calls_along_and_an_unknown_one_is_not_used(worker):
     lease.close()
 
 
+def test_a_drain_asks_the_streams_that_can_move_to_leave_and_ends_the_others(worker):
+    worker.node.faults.hold("slow", 0.005)
+    movable, other = worker.decode(fresh_prompt(10), movable=True), worker.decode(fresh_prompt(10))
+    for lease in (movable, other):
+        lease.read_tokens(2)
+    operator = OperatorServiceStub(grpc.insecure_channel(worker.node.address))
+    drain = operator.Drain.future(opb.DrainRequest(), timeout=30)
+    assert movable.until("leave").reason == "draining"
+    movable.read_tokens(len(movable.tokens) + 5)
+    assert next(event for event in other.call if not event.HasField("tokens")).fault.reason == "draining"
+    for lease in (movable, other):
+        lease.close()
+    assert drain.result().moved == 2
+    operator.Undrain(opb.UndrainRequest())
+
+
 def test_with_no_tokens_asked_for_the_prompt_is_cached(worker):
     prompt = fresh_prompt(300)
     lease = worker.decode(prompt, max_tokens=0)
@@ -105,3 +126,18 @@ def test_the_less_urgent_stream_is_preempted_and_parked(worker, tiny):
     assert (progress.evaluated_tokens, progress.replayed_tokens) == (0, 1)  # the step that its last token needed anyway
     assert drift(tiny("qwen35"), prompt, answer_of([*older.tokens, *resumed.read_tokens(10)])) < TOLERANCE
     resumed.close()
+
+
+def test_streams_run_ahead_of_a_chunk_that_is_longer_than_their_gap(rig, tiny):
+    Switchboard(rig.folder / "both-0").hold("slow_tokens", 0.002)  # before it takes its first times
+    worker = Worker(rig.worker(tiny(), "both", ctx=4096))
+    stream = worker.decode(fresh_prompt(10), {"max_gap_s": 0.06, "max_hold_s": 5}, logprobs=None, max_tokens=3000)
+    stream.read_tokens(5)
+    prompt, evaluated = worker.decode(fresh_prompt(512), max_tokens=1), [0]
+    while evaluated[-1] < 512:
+        evaluated += filter(None, [prompt.until("progress").evaluated_tokens])
+    assert min(after - before for before, after in itertools.pairwise(evaluated)) >= 64
+    prompt.close()
+    holds = [token.hold_s for event in stream.close() for token in event.tokens.tokens]
+    assert not any(token.hold_s for token in stream.tokens)
+    assert 0 < max(holds) <= 5

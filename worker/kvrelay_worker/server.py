@@ -31,7 +31,8 @@ from kvrelay_worker.transfer.links import Links
 
 log = logging.getLogger(__name__)
 
-_DRAIN_S = 5.0
+# A worker that is told to stop is gone after the first, of which its streams have the second to move with their state.
+_DRAIN_S, _MOVE_S = 5.0, 3.0
 # An unfit worker stays only until the coordinators have heard why their streams must move.
 _UNFIT_DRAIN_S = 1.0
 _SERVICES = ("kvrelay.v1.WorkerService", "kvrelay.v1.OperatorService", "kvrelay.v1.LinkService")
@@ -176,15 +177,15 @@ class _Worker:
             await asyncio.sleep(HEARTBEAT_S)
             self._files.check()
 
-    async def _hand_back(self, why: Fault) -> None:
+    async def _hand_back(self, why: Fault, move_s: float = 0.0) -> None:
         self._service.stopping = True
         await self._service.set_draining(True)
-        self._service.hand_back(why)
+        await self._service.hand_back(why, move_s)
 
     async def _shut_down(self) -> None:
-        await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"))
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_S):
+                await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"), _MOVE_S)
                 await self._service.drained()
                 self._thread.stop()
                 if self._service.runtime:

@@ -13,7 +13,7 @@ from kvrelay_worker.images.vision import image_ends
 from kvrelay_worker.observe.account import Account
 from kvrelay_worker.observe.metrics import Metrics
 from kvrelay_worker.runtime import Runtime
-from kvrelay_worker.scheduler.jobs import Event, Job
+from kvrelay_worker.scheduler.jobs import Event, Job, Leave
 
 
 def _ignore(event: Event) -> None:
@@ -49,6 +49,8 @@ class Call:
         self._account = Account(metrics, self.job)
 
     def _deliver(self, event: Event) -> None:
+        if isinstance(event, Leave):
+            event = event.why
         self._account.note(event)
         self._events.put_nowait(event)
 

@@ -18,7 +18,18 @@ from kvrelay_worker.rpc.sampling import open_sampler
 from kvrelay_worker.rpc.tokens import sampled_token
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler import rotation
-from kvrelay_worker.scheduler.jobs import Advanced, Answer, Event, Paused, Recomputed, Sampled, StoreState, Window
+from kvrelay_worker.scheduler.jobs import (
+    Advanced,
+    Answer,
+    Event,
+    Leave,
+    Paused,
+    Recomputed,
+    Sampled,
+    State,
+    StoreState,
+    Window,
+)
 from kvrelay_worker.transfer.frames import Encoder
 
 
@@ -34,6 +45,8 @@ def _response(event: Event) -> wpb.DecodeResponse:
             return wpb.DecodeResponse(pulled=event)
         case Recomputed():
             return wpb.DecodeResponse(fallback=event.fault.to_proto())
+        case Leave():
+            return wpb.DecodeResponse(leave=event.why.to_proto())
         case Fault():
             return wpb.DecodeResponse(fault=event.to_proto())
     raise AssertionError(f"a Decode call has no response for {type(event).__name__}")
@@ -131,6 +144,8 @@ class DecodeCall(Call):
         self._outlet.add_event(self._stream, response)
 
     def _deliver(self, event: Event) -> None:
+        if isinstance(event, Leave) and not self._may_move:
+            event = event.why
         self._account.note(event)
         if isinstance(event, Sampled):
             now_s = time.monotonic()
@@ -144,6 +159,10 @@ class DecodeCall(Call):
             is_whole = isinstance(event, Advanced) and event.n_tokens == self.job.n_prompt
             if is_whole and self._opening.local and isinstance(self.job.goal, StoreState):
                 self._report_cached()
+
+    @property
+    def _may_move(self) -> bool:
+        return self._opening.movable and (self.job.state is State.DECODING or self.job.pause is not None)
 
     def _report_cached(self) -> None:
         kept = self._runtime.cache.match(self.job.chain, self.job.n_prompt, self._runtime.reuse)

@@ -14,8 +14,13 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.network import PROBE_S, describe_failure, open_channel, typed_errors
 from kvrelay_worker.rpc.service import Context, WorkerService
 
+# How long the streams get to move with their state.
+_MOVE_S = 10.0
+
 
 class OperatorService:
+    """Drains this worker, and lets it take work again."""
+
     def __init__(self, worker: WorkerService) -> None:
         self._worker = worker
 
@@ -32,7 +37,7 @@ class OperatorService:
         await worker.set_draining(True)
         with suppress(TimeoutError):
             await asyncio.wait_for(worker.drained(), request.grace_s)
-        moved = worker.hand_back(Fault(Reason.DRAINING, "it was drained")) if worker.draining else 0
+        moved = await worker.hand_back(Fault(Reason.DRAINING, "it was drained"), _MOVE_S) if worker.draining else 0
         await worker.drained()
         if not worker.draining:
             raise UnavailableError("the drain was undone before the worker was empty")
@@ -48,6 +53,8 @@ class OperatorService:
 
 
 class LinkService:
+    """Lets a coordinator find out whether its workers reach each other."""
+
     def __init__(self, worker: WorkerService, credentials: Credentials) -> None:
         self._worker, self._credentials = worker, credentials
 

@@ -26,7 +26,7 @@ from kvrelay_worker.rpc.prefill import PrefillCall
 from kvrelay_worker.rpc.preparing import prepare, spell
 from kvrelay_worker.rpc.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
-from kvrelay_worker.scheduler.jobs import Event, Job
+from kvrelay_worker.scheduler.jobs import Event, Job, Leave
 from kvrelay_worker.transfer.frames import Encoder
 
 log = logging.getLogger(__name__)
@@ -91,9 +91,18 @@ class WorkerService:
     def _jobs(self) -> list[Job]:
         return list(self.runtime.scheduler.slots.jobs) if self.runtime else []
 
-    def hand_back(self, why: Fault) -> int:
-        """Has the coordinators continue elsewhere what is running. Returns how many slots that is."""
-        for job in (jobs := self._jobs):
+    async def hand_back(self, why: Fault, move_s: float) -> int:
+        """Has the coordinators continue elsewhere what is running. Returns how many slots that is.
+
+        Streams get `move_s` to move with their state. What is still here then is ended, to be rebuilt from its tokens.
+        """
+        jobs = self._jobs
+        if move_s:
+            for job in jobs:
+                job.deliver(Leave(why))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.drained(), move_s)
+        for job in self._jobs if self.draining else ():
             job.deliver(why)
         return len(jobs)
 

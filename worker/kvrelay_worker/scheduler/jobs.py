@@ -84,8 +84,15 @@ class Paused(NamedTuple):
     rest: list[Section] | Fault
 
 
+class Leave(NamedTuple):
+    """The worker wants to be rid of the job. A stream that can move is asked to, and any other job ends with `why`."""
+
+    why: Fault
+
+
+_Report = wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest
 # A Fault is a job's last event.
-Event = Sampled | Advanced | Paused | Recomputed | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest | Fault
+Event = Sampled | Advanced | Paused | Recomputed | Leave | _Report | Fault
 
 
 class Window(NamedTuple):
