@@ -3,10 +3,12 @@
 One thread makes all calls. Slots share one context, or with `exact` have one each.
 """
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
+from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
@@ -58,6 +60,7 @@ class Engine:
         self.fingerprint = fingerprint_of(weights, weights_digest, options, family.name)
         self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
+        self.prompt_token_s, self.step_s = self._time_steps()
 
     def add_to_fingerprint(self, part: str, value: str) -> None:
         self.fingerprint[part] = value
@@ -100,6 +103,17 @@ class Engine:
             sizes.append(memory.checkpoint_bytes(sequence))
         memory.context.wipe(zero=False)
         return (sizes[1] - sizes[0]) // span, max(2 * sizes[0] - sizes[1], 0)
+
+    def _time_steps(self) -> tuple[float, float]:
+        """First estimates of a prompt token's time and a decode step's."""
+        context, times, position = self.context, [], 0
+        for count in (EFFICIENT_CHUNK, 1, 1, 1):
+            started_s = time.monotonic()
+            context.evaluate([Run(0, [0] * count, text_position(position), True)])
+            times.append((time.monotonic() - started_s) / count)
+            position += count
+        context.wipe(zero=False)
+        return times[0], min(times[1:])
 
     def _run_canary(self, slot: int) -> None:
         tokens = [index % self.vocabulary.size for index in range(_CANARY_TOKENS)]
