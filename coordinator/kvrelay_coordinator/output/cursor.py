@@ -1,13 +1,17 @@
 """Lets a parser read a growing text from top to bottom: it is a generator, and yields when it needs more."""
 
+import functools
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
-from kvrelay_common.tool_forms import MAX_GAP
+from kvrelay_common.answer_forms import BLANK, MAX_GAP, pieces
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
+
+_FILLING = re.compile(r"[\w.:/-]*")
+_MAX_FILLING = 256
 
 
 def scan(text: str, markers: Sequence[str], start: int) -> tuple[int, str]:
@@ -32,43 +36,57 @@ def scan(text: str, markers: Sequence[str], start: int) -> tuple[int, str]:
     return settled, ""
 
 
+@functools.lru_cache(maxsize=1024)
+def _solid_pieces(spelling: str) -> list[str]:
+    return [piece for piece in pieces(spelling) if not piece.isspace()]
+
+
 class Cursor:
-    """Once the text has ended, no method waits, so a parser runs to its end."""
+    """A place in a growing text. Once the text has ended, no method waits, so a parser runs to its end."""
 
     def __init__(self) -> None:
         self.ended = False
+        # Set when a literal does not come only because the text has ended.
+        self.was_cut_off = False
         self._text = ""
         self._at = 0
-        # Where `rewind` goes back to. Text before it is dropped, so it may be held only over a bounded stretch.
-        self._mark: int | None = None
+        # Where each attempt in progress began. Text before the first is dropped.
+        self._marks: list[int] = []
 
     def extend(self, text: str) -> None:
-        keep = self._at if self._mark is None else self._mark
+        keep = self._marks[0] if self._marks else self._at
         self._text = self._text[keep:] + text
         self._at -= keep
-        if self._mark is not None:
-            self._mark = 0
+        if keep and self._marks:
+            self._marks = [mark - keep for mark in self._marks]
 
-    def mark(self) -> None:
-        self._mark = self._at
+    def attempt(self, reading: Reading[_T], *, keep: bool = True) -> Reading[_T]:
+        """Reads, and goes back if that gives nothing or `keep` is off. The reading must cover a bounded stretch."""
+        self._marks.append(self._at)
+        result = yield from reading
+        mark = self._marks.pop()
+        if not (result and keep):
+            self._at = mark
+        return result
 
-    def rewind(self) -> None:
-        assert self._mark is not None
-        self._at, self._mark = self._mark, None
-
-    def commit(self) -> None:
-        self._mark = None
-
-    def drop_start_of(self, marker: str) -> None:
-        """Steps over the rest of the text if that is the marker, cut off."""
-        if marker.startswith(self._text[self._at :]):
-            self._at = len(self._text)
+    def skip(self, count: int) -> None:
+        """Steps over characters that have been looked at."""
+        self._at += count
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
+
+    def peek_word(self) -> Reading[str]:
+        """The characters of a name or an id that come next."""
+        while True:
+            match = _FILLING.match(self._text, self._at, self._at + _MAX_FILLING)
+            assert match
+            if self.ended or match.end() < len(self._text):
+                return match[0]
+            yield
 
     def next(self) -> Reading[str]:
         character = yield from self.peek()
@@ -78,17 +96,25 @@ class Cursor:
     def take(self, literal: str) -> Reading[bool]:
         """Steps over the literal if it comes next."""
         while not self._text.startswith(literal, self._at):
-            if self.ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
+            if not literal.startswith(self._text[self._at : self._at + len(literal)]):
+                return False
+            if self.ended:
+                self.was_cut_off = True
                 return False
             yield
         self._at += len(literal)
         return True
 
-    def take_spaced(self, *literals: str) -> Reading[bool]:
-        """Steps over the literals, and a gap before each, for as long as they come next."""
-        for literal in literals:
+    def take_spelling(self, spelling: str) -> Reading[bool]:
+        """Steps over a spelling, whatever its white space and whatever fills its blanks, or else over nothing."""
+        return self.attempt(self._take_pieces(spelling))
+
+    def _take_pieces(self, spelling: str) -> Reading[bool]:
+        for piece in _solid_pieces(spelling):
             yield from self.gap()
-            if not (yield from self.take(literal)):
+            if BLANK.fullmatch(piece):
+                self.skip(len((yield from self.peek_word())))
+            elif not (yield from self.take(piece)):
                 return False
         return True
 
@@ -113,16 +139,21 @@ class Cursor:
             self._at = match.end()
             emit(match[0])
 
-    def until(self, marker: str, emit: Callable[[str], object]) -> Reading[bool]:
-        """Emits the text before the marker and steps over it. False if the text ends first."""
-        markers: Sequence[str] = (marker,) if marker else ()
+    def up_to(self, markers: Sequence[str], emit: Callable[[str], object]) -> Reading[str]:
+        """Emits the text before the first of the markers, and gives that marker. Empty if the text ends first."""
         while True:
             end, found = scan(self._text, markers, self._at)
             if self.ended and not found:
                 end = len(self._text)
             if end > self._at:
                 emit(self._text[self._at : end])
-            self._at = end + len(found)
+            self._at = end
             if found or self.ended:
-                return bool(found)
+                return found
             yield
+
+    def through(self, marker: str, emit: Callable[[str], object]) -> Reading[bool]:
+        """Emits the text before the marker and steps over it. False if the text ends first."""
+        found = yield from self.up_to((marker,), emit)
+        self._at += len(found)
+        return bool(found)

@@ -27,15 +27,17 @@ class _Trimmed:
 
 
 class Writer:
-    """Appends reasoning, text and calls to `delta`. Once the text has reached a limit, it adds no call."""
+    """Collects reasoning, text and calls for a Delta. Once the text has reached a limit, it adds no call."""
 
     def __init__(self, stop: Sequence[str], n_indent: int, call_id_seed: str, *, reads_calls: bool) -> None:
         self.stops = Stops(stop)
         self.lines = LineLimits(n_indent)
         self.complete_calls = 0
         self.is_reasoning = False
-        # Set before each piece is parsed.
-        self.delta = pb.Delta()
+        # What is settled and not yet in a Delta. Each append to a Delta's string copies it, so they are kept few.
+        self._new_text: list[str] = []
+        self._new_reasoning: list[str] = []
+        self._new_calls: list[tuple[pb.ToolCallDelta, list[str]]] = []
         self._seed = call_id_seed
         self._calls = 0
         self._text = _Trimmed() if reads_calls else None
@@ -48,7 +50,7 @@ class Writer:
 
     def reasoning(self, text: str) -> None:
         if settled := self._reasoning.feed(text):
-            self.delta.reasoning += settled
+            self._new_reasoning.append(settled)
 
     def text(self, text: str) -> None:
         if self._after_call:
@@ -56,7 +58,7 @@ class Writer:
             self._after_call = not text
         text = self.lines.feed(text)
         if settled := self.stops.feed(self._text.feed(text) if self._text else text):
-            self.delta.text += settled
+            self._new_text.append(settled)
 
     def start_call(self, name: str) -> None:
         """Drops the white space before the call, and gives the call an id that depends only on the seed."""
@@ -66,24 +68,36 @@ class Writer:
         self._after_call = True
         if not self.ended:
             digest = hashlib.sha256(f"{self._seed}/{self._calls}".encode()).hexdigest()
-            self.delta.tool_calls.add(index=self._calls, id=f"call_{digest[:24]}", name=name)
+            self._new_calls.append((pb.ToolCallDelta(index=self._calls, id=f"call_{digest[:24]}", name=name), []))
             self._calls += 1
 
     def arguments(self, text: str) -> None:
         if self.ended or not text:
             return
-        calls, index = self.delta.tool_calls, self._calls - 1
-        if calls and calls[-1].index == index:
-            calls[-1].arguments += text
-        else:
-            calls.add(index=index, arguments=text)
+        if not self._new_calls:
+            self._new_calls.append((pb.ToolCallDelta(index=self._calls - 1), []))
+        self._new_calls[-1][1].append(text)
 
     def end_call(self) -> None:
         if not self.ended:
             self.complete_calls += 1
 
     def flush(self) -> None:
-        """Appends the text that was held back."""
+        """Settles the text that was held back."""
         spaces = self._text.flush() if self._text else ""
         if rest := self.stops.feed(spaces) + self.stops.flush():
-            self.delta.text += rest
+            self._new_text.append(rest)
+
+    def move_to(self, delta: pb.Delta) -> None:
+        """Appends what has been settled since the last time."""
+        if self._new_text:
+            delta.text += "".join(self._new_text)
+            self._new_text.clear()
+        if self._new_reasoning:
+            delta.reasoning += "".join(self._new_reasoning)
+            self._new_reasoning.clear()
+        for call, parts in self._new_calls:
+            if not delta.tool_calls or delta.tool_calls[-1].index != call.index:
+                delta.tool_calls.append(call)
+            delta.tool_calls[-1].arguments += "".join(parts)
+        self._new_calls.clear()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.worker_pb2 import OutputFormat, Token
-from kvrelay_common.tool_forms import FORMS
+from kvrelay_common.answer_forms import NAMED_FORMS
 from kvrelay_coordinator.output import Transcript
 
 TYPES = {
@@ -246,7 +246,7 @@ FRAGMENTS = [HERMES, LLAMA3, xml(s="a", n="1"), "<think>", "</think>", "<|python
 FRAGMENTS += [GEMMA4, MISTRAL, f"[TOOL_CALLS][{LISTED}, "]
 
 
-@pytest.mark.parametrize("form", ["", *FORMS])
+@pytest.mark.parametrize("form", ["", *NAMED_FORMS])
 @repeatable
 @given(st.lists(st.tuples(st.sampled_from(FRAGMENTS), st.none() | st.integers(1, 70)), max_size=6), st.data())
 def test_nothing_depends_on_where_pieces_are_cut(form, fragments, source):

@@ -8,7 +8,7 @@ import enum
 from collections.abc import Sequence
 
 from kvrelay.v1 import worker_pb2 as wpb
-from kvrelay_common.tool_forms import MAX_GAP
+from kvrelay_common.answer_forms import MAX_GAP
 from kvrelay_worker.engine.vocabulary import Vocabulary
 
 
@@ -19,8 +19,10 @@ class _Place(enum.Enum):
 
 
 class ReasoningBudget:
+    """Counts one answer's tokens of reasoning, and dictates the end of the block once they are spent."""
+
     def __init__(self, vocabulary: Vocabulary, limit: wpb.ReasoningLimit, accepted: Sequence[int]) -> None:
-        """Too slow for the engine thread."""
+        """Reads the tokens in `accepted`, which is too slow for the engine thread."""
         vocabulary.check(limit.close, "reasoning_budget")
         self._vocabulary, self._continuations = vocabulary, vocabulary.continuations
         self._start, self._end, self._close = limit.start, limit.end, list(limit.close)
@@ -53,11 +55,11 @@ class ReasoningBudget:
         self._read(self._vocabulary.piece(token), is_control=token in self._vocabulary.control)
 
     def _owes_bytes(self) -> bool:
-        """A character is finished first: half of one would show as garbage, and no grammar allows it."""
+        """Whether a character has begun. It is finished first, since half of one would show as garbage."""
         return bool(self._decoder.getstate()[0] and self._continuations and not self._is_closing)
 
     def _read(self, piece: bytes, *, is_control: bool) -> None:
-        if is_control and not any(marker.encode().startswith(piece) for marker in (self._start, self._end)):
+        if is_control and not any(piece in marker.encode() for marker in (self._start, self._end)):
             return
         self._tail += self._decoder.decode(piece)
         if self._place is _Place.BEFORE:
