@@ -16,6 +16,7 @@ from kvrelay_coordinator.observe.record import OK, Record
 
 _ERRORS = (
     errors.CancelledError,
+    errors.DeadlineExceededError,
     errors.InvalidRequestError,
     errors.ContextLengthError,
     errors.RequestTooLargeError,

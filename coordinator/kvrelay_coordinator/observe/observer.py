@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from kvrelay.errors import CancelledError, KvrelayError, UnavailableError
+from kvrelay.errors import CancelledError, DeadlineExceededError, KvrelayError, UnavailableError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.logs import fields
 from kvrelay_coordinator.observe.metrics import Metrics
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 MAX_REQUESTS = 100
 # An event loop's timers may fire this much early.
 _TIMER_SLACK_S = 0.005
+# A client gives up before its deadline has passed here, by the request's time on the way and by what gRPC rounds up.
+_DEADLINE_SLACK_S, _DEADLINE_ROUNDING = 0.05, 0.01
 # How the fronts learn that their client has gone.
 _CLIENT_LEFT = (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.InternalError)
 
@@ -44,8 +46,11 @@ class Observer:
         self.recent: deque[Json] = deque(maxlen=MAX_REQUESTS)
 
     @contextmanager
-    def watch(self, api: str, headers: Iterable[tuple[str, Any]]) -> Iterator[Record]:
-        """A record for the request that runs in the block. How the block ends is its outcome."""
+    def watch(self, api: str, headers: Iterable[tuple[str, Any]], deadline_s: float | None = None) -> Iterator[Record]:
+        """A record for the request that runs in the block. How the block ends is its outcome.
+
+        `deadline_s` is the time that the client has left it, if it set a limit.
+        """
         wanted = ("traceparent", "tracestate") if self._spans else ()
         record = Record(api, {name: value for name, value in headers if name in wanted})
         self.running[record] = None
@@ -61,13 +66,21 @@ class Observer:
             raise
         finally:
             del self.running[record]
-            self._end(record)
+            self._end(record, deadline_s)
 
-    def _end(self, record: Record) -> None:
+    def _outcome(self, record: Record, deadline_s: float | None, now_s: float) -> str:
+        """Of a request that has raised no error. A deadline and a shutdown reach a front as cancellations do."""
+        if record.tracers and all(tracer.is_finished for tracer in record.tracers.values()):
+            return OK
+        if deadline_s is not None:
+            slack_s = max(_DEADLINE_SLACK_S, _DEADLINE_ROUNDING * deadline_s)
+            if now_s - record.started_s >= deadline_s - slack_s:
+                return DeadlineExceededError.code
+        return UnavailableError.code if now_s >= self.cutoff_s - _TIMER_SLACK_S else CancelledError.code
+
+    def _end(self, record: Record, deadline_s: float | None) -> None:
         record.ended_s = now_s = time.monotonic()
-        answered = record.tracers and all(tracer.is_finished for tracer in record.tracers.values())
-        unanswered = UnavailableError if now_s >= self.cutoff_s - _TIMER_SLACK_S else CancelledError
-        record.outcome = record.outcome or (OK if answered else unanswered.code)
+        record.outcome = record.outcome or self._outcome(record, deadline_s, now_s)
         self.metrics.ended(record, now_s - record.started_s)
         summary = record.summary(now_s)
         if self._spans:

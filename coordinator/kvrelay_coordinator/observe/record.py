@@ -42,6 +42,8 @@ class Record:
     timeline: Timeline = field(default_factory=lambda: Timeline(time.monotonic()))
     # The cluster's name for the model, never the client's.
     model: str = ""
+    # Who sent it, for fair shares. The front sets it, and it is never shown.
+    caller: str = ""
     # By job. Empty until the request is admitted.
     tracers: dict[int, Tracer] = field(default_factory=dict)
     # OK, or an error's code. Empty while the request runs.

@@ -109,10 +109,10 @@ class Relay:
         async with self._lifecycle.start(generate):
             yield Generation(generate.started, generate.outbox)
 
-    async def save_state(self, request: pb.SaveStateRequest, write: Write) -> None:
-        await self._lifecycle.complete(Save(self._services, Record("grpc"), request, write))
+    async def save_state(self, request: pb.SaveStateRequest, write: Write, record: Record | None = None) -> None:
+        await self._lifecycle.complete(Save(self._services, record or Record("grpc"), request, write))
 
-    async def load_state(self, records: Records) -> pb.LoadStateResponse:
-        load = Load(self._services, Record("grpc"), await anext(records, pb.StateRecord()), records)
+    async def load_state(self, records: Records, record: Record | None = None) -> pb.LoadStateResponse:
+        load = Load(self._services, record or Record("grpc"), await anext(records, pb.StateRecord()), records)
         await self._lifecycle.complete(load)
         return load.response

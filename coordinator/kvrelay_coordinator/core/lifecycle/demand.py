@@ -31,6 +31,11 @@ class Demand:
     # By id, where the request names its workers.
     decode_worker: str = ""
     prefill_worker: str = ""
+    # Lower goes sooner. Within a priority, callers share the workers fairly.
+    priority: int = 0
+    caller: str = ""
+    # True for inputs that are to be embedded or ranked. `prompt` is then all of them, joined.
+    pools: bool = False
 
     def tokens_held(self, accepted_tokens: int) -> int:
         """What the decode worker's slot holds once the answer has this length."""
