@@ -51,7 +51,9 @@ def test_a_frame_names_its_bytes_and_the_receiver_keeps_a_copy():
 def test_a_segment_that_is_short_or_gone_is_refused():
     segment = shared.Segment()
     frame = shared_frame(segment)
-    os.ftruncate(frame.shared.descriptor, 1000)
+    with pytest.raises(PermissionError):
+        os.ftruncate(frame.shared.descriptor, 1000)
+    frame.raw_length = frame.section.length = len(DATA) + 2
     assert refusal(frame) is Reason.TRUNCATED
     del segment
     assert refusal(frame) is Reason.LINK_FAILED

@@ -52,9 +52,9 @@ class Loader:
         runtime, job, waiting = self._runtime, self._job, self._waiting
         resident = runtime.cache.get(section.header.kind, section.header.key) is section
         if len(section.data) <= SMALL_SECTION_BYTES:
-            inspected = inspect(job.units, section)
+            inspected = inspect(job.packer, section)
         else:
-            inspected = await asyncio.to_thread(inspect, job.units, section)
+            inspected = await asyncio.to_thread(inspect, job.packer, section)
         started_s = time.monotonic()
         restored = runtime.thread.call(runtime.scheduler.restorer.restore, job, inspected, received=received)
         if not resident:  # what the cache holds anyway takes no more memory by waiting

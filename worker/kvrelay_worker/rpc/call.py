@@ -33,7 +33,7 @@ class Call:
         receiving: bool = False,
     ) -> None:
         """Raises a Fault or an InvalidRequestError for work that this worker must not start."""
-        packer = runtime.kinship.units_for(work, receiving=receiving)
+        packer = runtime.kinship.packer_for(work, receiving=receiving)
         if not work.prompt:
             raise InvalidRequestError("the prompt is empty", field="prompt")
         tokens = [*work.prompt, *accepted]

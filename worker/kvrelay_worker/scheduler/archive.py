@@ -16,6 +16,8 @@ from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Section
 
 # The checkpoints inside a prompt may add this share to its handoff, or so many bytes if that is more.
 _TRAVELLING_SHARE, _TRAVELLING_BYTES = 0.25, 4 << 20
+# Without flash attention, a page whose cells lie among other streams' can take longer to export than to compute again.
+_MAX_EXPORT_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,20 @@ class CheckpointPolicy:
 class Archive:
     """Exports a slot's pages, checkpoints and logits as they become whole, and caches them."""
 
-    def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy, files: FileWatch | None = None) -> None:
-        self._engine, self._cache, self._policy, self._files = engine, cache, policy, files or FileWatch()
+    def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy, files: FileWatch) -> None:
+        self._engine, self._cache, self._policy, self._files = engine, cache, policy, files
 
     def stops(self, job: Job) -> list[int]:
         """Where the prompt has checkpoints, its end included. Any thread may ask."""
         engine, stops = self._engine, []
-        if job.units.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
+        if job.packer.needs_checkpoint and self._cache.enabled and not (engine.exact and engine.weights.window_tokens):
             forks = [job.work.last_turn_tokens, job.branch_tokens]
             if engine.exact:
                 forks = [fork - fork % PAGE_TOKENS for fork in forks]
             # The last image first, since it costs the most to evaluate again.
             stops = self._policy.stops(job.n_prompt, [*job.image_ends[-1:], *forks], job.image_ends[-2::-1])
+            if engine.checkpoints_grow:  # each is a copy of all the state so far
+                stops = [stop for stop in stops if stop in forks]
         return [*sorted(set(map(job.chain.cuts.floor, stops)) - {0}), job.n_prompt]
 
     def travelling_stops(self, job: Job) -> list[int]:
@@ -61,19 +65,19 @@ class Archive:
         The others stay in this worker's cache, from which a peer can pull them. Any thread may ask.
         """
         *earlier, last = self.stops(job)
-        token_bytes, checkpoint_bytes = job.units.state_sizes()
+        token_bytes, checkpoint_bytes = job.packer.state_sizes()
         room_bytes = max(_TRAVELLING_SHARE * (last * token_bytes + checkpoint_bytes), _TRAVELLING_BYTES)
         travelling = [last]
         for stop in reversed(earlier):
-            if (room_bytes := room_bytes - job.units.max_checkpoint_bytes(stop)) < 0:
+            if (room_bytes := room_bytes - job.packer.max_checkpoint_bytes(stop)) < 0:
                 break
             travelling.insert(0, stop)
         return travelling
 
     def page(self, job: Job, end: int) -> Section:
         """Exports the page that ends at token `end`, without caching it."""
-        memory = buffers.take(job.units.page_bytes(job.chain.cuts, end))
-        data = job.units.export_page(job.slot, job.chain.cuts, end, memory)
+        memory = buffers.take(job.packer.page_bytes(job.chain.cuts, end))
+        data = job.packer.export_page(job.slot, job.chain.cuts, end, memory)
         self._files.check()  # an export has a drafter catch up, which reads its weights
         return Section.of(PAGE, job.chain, end, data)
 
@@ -94,7 +98,7 @@ class Archive:
 
     def trailing(self, job: Job, row: Logits) -> list[Section]:
         """What follows the pages of the slot's state: its checkpoint, if it has one, and its last row of logits."""
-        self._catch_up(job)
+        job.extend_chain()
         logits = Section.of(LOGITS, job.chain, job.n_tokens, row.astype("<f4").view(np.uint8))
         return [*self._checkpoint(job), logits]
 
@@ -103,7 +107,7 @@ class Archive:
         end = page_start(job.archived_tokens + 1) + PAGE_TOKENS
         if end > job.n_tokens or not self._keeps_answer(job):
             return False
-        self._catch_up(job)
+        job.extend_chain()
         self._store_pages(job, end)
         return job.archived_tokens == end
 
@@ -111,7 +115,7 @@ class Archive:
         """Stores the generated tokens, which the next turn of a chat sends back as prompt."""
         if not self._keeps_answer(job):
             return
-        self._catch_up(job)
+        job.extend_chain()
         self._store_pages(job, job.n_tokens)
         if self._cache.would_keep(job.chain, job.n_tokens, job.staging):
             for section in self._checkpoint(job):
@@ -120,24 +124,22 @@ class Archive:
     def _keeps_answer(self, job: Job) -> bool:
         return self._cache.enabled and job.cacheable and not self._engine.exact and job.n_tokens > job.n_prompt
 
-    def _catch_up(self, job: Job) -> None:
-        """Gives the chain the keys of the tokens that were generated since it was last needed."""
-        if len(job.chain.tokens) < job.n_tokens:
-            job.chain.extend(job.tokens[len(job.chain.tokens) : job.n_tokens])
-
     def _checkpoint(self, job: Job) -> list[Section]:
-        if not job.units.needs_checkpoint:
+        if not job.packer.needs_checkpoint:
             return []
-        memory = buffers.take(job.units.checkpoint_bytes(job.slot))
-        data = job.units.export_checkpoint(job.slot, memory)
+        memory = buffers.take(job.packer.checkpoint_bytes(job.slot))
+        data = job.packer.export_checkpoint(job.slot, memory)
         self._files.check()
         return [Section.of(CHECKPOINT, job.chain, job.n_tokens, data)]
 
     def _store_pages(self, job: Job, n_tokens: int) -> None:
-        while job.archived_tokens < n_tokens:
+        while job.archived_tokens < n_tokens and job.cacheable:
             end = min(page_start(job.archived_tokens + 1) + PAGE_TOKENS, n_tokens)
             if not self._cache.would_keep(job.chain, end, job.staging):
                 return
             if job.work.cold or not self._cache.get(PAGE, job.chain.key(end)):
+                if job.answer and job.packer.slow_export_s(job.slot, job.chain.cuts, end) > _MAX_EXPORT_S:
+                    job.cacheable = False
+                    return
                 self._cache.put(self.page(job, end), job.staging)
             job.archived_tokens = end

@@ -47,7 +47,7 @@ def _cuts_of(header: Header, chain: Chain) -> Cuts:
 
 def check_length(job: Job, header: Header) -> None:
     """Raises a Fault unless this model's state has the header's length. A receiver asks before it sets memory aside."""
-    packer = job.units
+    packer = job.packer
     if header.kind == LOGITS:
         if header.length != (expected := 4 * packer.engine.vocabulary.size):
             raise Fault(Reason.BAD_LOGITS, f"the logits have {header.length} bytes, not {expected}")
@@ -63,7 +63,7 @@ def check_length(job: Job, header: Header) -> None:
 def restore(job: Job, load: Load, inspected: Inspected, *, received: bool) -> None:
     """Puts a section into the slot, or raises a Fault unless it is the sound next part of the expected state."""
     section, digest, fault = inspected
-    header, packer = section.header, job.units
+    header, packer = section.header, job.packer
     check_length(job, header)
     if digest != header.digest or len(section.data) != header.length:
         raise Fault(Reason.BAD_CHECKSUM, f"{header} does not match its digest")
@@ -104,12 +104,12 @@ def restore(job: Job, load: Load, inspected: Inspected, *, received: bool) -> No
 
 def seal(job: Job, load: Load, *, ends_prompt: bool) -> wpb.StateSummary:
     """Checks that the state is whole, records it in the job, and says what was observed."""
-    if load.paged_tokens != load.n_tokens or (job.units.needs_checkpoint and not load.checkpoint):
+    if load.paged_tokens != load.n_tokens or (job.packer.needs_checkpoint and not load.checkpoint):
         raise Fault(Reason.TRUNCATED, f"the state ends early, with {load.paged_tokens} of {load.n_tokens} tokens paged")
     if not load.logits and (load.n_tokens == len(job.tokens) or ends_prompt):
         raise Fault(Reason.BAD_LOGITS, "the trailing logits are missing")
     try:
-        job.units.seal(job.slot, job.chain.cuts, load.n_tokens, load.checkpoint.data if load.checkpoint else None)
+        job.packer.seal(job.slot, job.chain.cuts, load.n_tokens, load.checkpoint.data if load.checkpoint else None)
     except EngineError as error:
         raise Fault(Reason.RESTORE_FAILED, str(error)) from None
     job.n_tokens, job.next_pos = load.paged_tokens, job.chain.cuts.position(load.paged_tokens)

@@ -35,8 +35,8 @@ class Restorer:
             job.become(State.LEASED)
         job.fault, job.load, job.sources = None, Load(n_tokens, staging), []
         job.become(State.RESTORING)
-        if job.units.drafter:
-            job.units.drafter.begin(job.slot)
+        if job.packer.drafter:
+            job.packer.drafter.begin(job.slot)
 
     @contextmanager
     def _loading(self, job: Job) -> Iterator[Load]:
@@ -71,13 +71,13 @@ class Restorer:
         else:
             job.sources.append(section.header.key)
         # An exact worker computes an answer's tokens in other batches than a prompt's, so it caches only prompts.
-        if section.header.n_tokens <= job.n_prompt or not job.units.engine.exact:
+        if section.header.n_tokens <= job.n_prompt or not job.packer.engine.exact:
             self._cache.put(section, load.staging if received else None)
 
     def extend_load(self, job: Job, tokens: list[int]) -> None:
         """Adds tokens that a moving stream has generated since its lease was granted."""
         with self._loading(job) as load:
-            engine = job.units.engine
+            engine = job.packer.engine
             if len(job.tokens) + len(tokens) > engine.slot_tokens:
                 raise Fault(Reason.UNMOVABLE, f"the stream has outgrown a slot of {engine.slot_tokens} tokens")
             if not all(0 <= token < engine.vocabulary.size for token in tokens):

@@ -13,6 +13,8 @@ from kvrelay_worker.engine.packer import Packer
 
 
 class Kinship:
+    """This worker's kin, which it names to receivers, and the kins whose state it accepts."""
+
     def __init__(self, packer: Packer, group: str | None) -> None:
         engine = packer.engine
         self._fingerprint, parts = engine.fingerprint_digest, dict(engine.fingerprint)
@@ -25,8 +27,8 @@ class Kinship:
         undrafted = fingerprint_digest({name: value for name, value in parts.items() if name != "draft"})
         self.accepted = {undrafted: Packer(engine), self.kin: packer}
 
-    def units_for(self, work: wpb.Work, *, receiving: bool) -> Packer:
-        """How the work's sections are made up. Raises a Fault unless this worker can take it."""
+    def packer_for(self, work: wpb.Work, *, receiving: bool) -> Packer:
+        """The packer for the work's sections. Raises a Fault unless this worker can take it."""
         if work.fingerprint == self._fingerprint and work.kin in (b"", self.kin):
             return self.accepted[self.kin]
         if receiving and work.fingerprint != self._fingerprint and work.kin in self.accepted:

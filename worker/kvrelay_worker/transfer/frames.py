@@ -84,16 +84,6 @@ def _check_checksum(frame: wpb.TransferRequest, payload: bytes | memoryview) -> 
         raise Fault(Reason.BAD_CHECKSUM, f"frame {frame.sequence} does not match its checksum")
 
 
-def _copy_shared(frame: wpb.TransferRequest, target: Blob) -> None:
-    try:
-        n_bytes = shared.read(frame.shared, target)
-    except OSError as error:
-        raise Fault(Reason.LINK_FAILED, f"cannot read the shared memory of frame {frame.sequence}: {error}") from None
-    if n_bytes != len(target):
-        raise Fault(Reason.TRUNCATED, f"frame {frame.sequence} has {n_bytes} of {len(target)} bytes")
-    _check_checksum(frame, target.data)
-
-
 class Decoder:
     """Checks the frames of one transfer, and joins them into sections. After a Fault it is of no further use."""
 
@@ -103,6 +93,7 @@ class Decoder:
         self._sequence = self._filled = 0
         self._open: tuple[wpb.SectionHeader, Section] | None = None
         self._decompressor = zstandard.ZstdDecompressor()
+        self._shared = shared.Reader()
         self.op = wpb.OP_STATE_PUT
 
     def feed(self, frame: wpb.TransferRequest) -> Section | None:
@@ -123,7 +114,7 @@ class Decoder:
         if frame.raw_length > most_bytes or end > expected.length or (expected.length and not frame.raw_length):
             raise Fault(Reason.BAD_FRAME, f"frame {frame.sequence} claims {frame.raw_length} bytes")
         if is_shared:
-            _copy_shared(frame, section.data[self._filled : end])
+            self._copy_shared(frame, section.data[self._filled : end])
         else:
             self._unpack(frame, payload, section.data[self._filled : end])
         self._sequence, self._filled, self.op = self._sequence + 1, end, frame.op
@@ -146,6 +137,17 @@ class Decoder:
             raise Fault(Reason.BAD_FRAME, f"frame {frame.sequence} came in place of frame {self._sequence}")
         if frame.op not in (self.op, wpb.OP_DECODE_APPLY):
             raise Fault(Reason.BAD_FRAME, f"frame {frame.sequence} has the wrong operation")
+
+    def _copy_shared(self, frame: wpb.TransferRequest, target: Blob) -> None:
+        try:
+            n_bytes = self._shared.read(frame.shared, target)
+        except OSError as error:
+            raise Fault(
+                Reason.LINK_FAILED, f"cannot read the shared memory of frame {frame.sequence}: {error}"
+            ) from None
+        if n_bytes != len(target):
+            raise Fault(Reason.TRUNCATED, f"frame {frame.sequence} has {n_bytes} of {len(target)} bytes")
+        _check_checksum(frame, target.data)
 
     def _unpack(self, frame: wpb.TransferRequest, payload: bytes, target: Blob) -> None:
         if frame.codec == wpb.CODEC_RAW:
