@@ -11,7 +11,7 @@ from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
 from kvrelay_chaos.rig import wait_until
 from kvrelay_chaos.switchboard import Switchboard
 from leases import Worker, answer_of
-from support import TOLERANCE, drift, fresh_prompt
+from support import TOLERANCE, drift, fresh_prompt, unsplit_logprobs
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +88,18 @@ def test_with_no_tokens_asked_for_the_prompt_is_cached(worker):
     assert (lease.until("committed").cached_tokens, lease.tokens, lease.close()) == (300, [], [])
     lease = worker.decode(prompt, max_tokens=1)
     assert lease.until("progress").cached_tokens == 300
+    lease.close()
+
+
+def test_a_prompt_is_scored_before_its_answer(worker, tiny):
+    prompt = fresh_prompt(300)
+    lease, scored = worker.decode(prompt, max_tokens=5, prompt_logprobs=0), []
+    while len(scored) < len(prompt):
+        scored += [entry.chosen.logprob for entry in lease.until("prompt_logprobs").tokens]
+    assert lease.tokens == []
+    rows = unsplit_logprobs(tiny("qwen35"), prompt[:1], prompt[1:])
+    assert scored[1:] == pytest.approx([row[token] for row, token in zip(rows, prompt[1:], strict=True)], abs=TOLERANCE)
+    assert drift(tiny("qwen35"), prompt, answer_of(lease.read_tokens(5))) < TOLERANCE
     lease.close()
 
 

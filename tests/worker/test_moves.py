@@ -92,6 +92,14 @@ def test_an_exact_stream_is_the_same_bit_for_bit(exact):
     lease.close()
 
 
+def test_scoring_a_prompt_leaves_an_exact_answer_as_it_is(exact):
+    prompt = fresh_prompt(300)
+    lease = exact[0].decode(prompt, max_tokens=5, prompt_logprobs=1)
+    assert lease.until("prompt_logprobs").tokens
+    assert lease.read_tokens(5) == undisturbed(exact[1], prompt, 5)
+    lease.close()
+
+
 @pytest.mark.optin
 @pytest.mark.parametrize("family", ["qwen35", "mamba"])
 def test_exact_streams_with_recurrent_state(rig, tiny, family):

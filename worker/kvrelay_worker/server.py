@@ -21,6 +21,7 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import FileChangedError, ModelError, UnfitError
 from kvrelay_worker.helpers import Helpers
 from kvrelay_worker.models.watch import FileWatch
+from kvrelay_worker.pooling.runtime import PoolingRuntime
 from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
 from kvrelay_worker.scheduler.thread import EngineThread
@@ -145,9 +146,9 @@ class _Worker:
             log.error("%s: waiting for the model's files to be put right", error)
             await succession.until_changed(self._legacy.files, stamps)
             raise FileChangedError("the model's files have changed again") from None
-        assert self._service.runtime is not None
+        assert self._service.model is not None
         while not self._thread.ended.done():
-            if self._service.runtime.scheduler.watchdog.is_hopeless(time.monotonic()):
+            if self._service.model.scheduler.watchdog.is_hopeless(time.monotonic()):
                 raise UnfitError("the engine has hung for good")
             await asyncio.wait([self._thread.ended], timeout=HEARTBEAT_S)
         self._thread.ended.result()
@@ -164,6 +165,9 @@ class _Worker:
             thread.ended.result()
         runtime = loaded.result()
         await service.set_runtime(runtime)
+        if isinstance(runtime, PoolingRuntime):
+            log.info("serving %s on %s: %s", runtime.model_name, address, runtime.summary(config.threads))
+            return
         engine = runtime.engine
         log.info(
             "serving %s on %s as %s: %s, %d threads, %d slots, %d tokens",
@@ -188,7 +192,7 @@ class _Worker:
                 await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"), _MOVE_S)
                 await self._service.drained()
                 self._thread.stop()
-                if self._service.runtime:
+                if self._service.model:
                     await asyncio.wait([self._thread.ended])
 
     async def _give_up(self, why: Fault) -> None:

@@ -8,6 +8,7 @@ from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.process import cancel, first_of
+from kvrelay_worker.engine.scorer import Scorer
 from kvrelay_worker.observe.metrics import Metrics
 from kvrelay_worker.restore.receiver import Inbox
 from kvrelay_worker.restore.resume import start_prefill
@@ -37,6 +38,8 @@ def _response(event: Event) -> wpb.DecodeResponse:
     match event:
         case Advanced():
             return wpb.DecodeResponse(progress=event.progress)
+        case wpb.PromptLogprobs():
+            return wpb.DecodeResponse(prompt_logprobs=event)
         case wpb.Receipt():
             return wpb.DecodeResponse(receipt=event)
         case wpb.Committed():
@@ -78,6 +81,11 @@ class DecodeCall(Call):
         opening = self._opening
         if opening.moving and (opening.local or not opening.max_tokens):
             raise InvalidRequestError("only a running stream can move", field="moving")
+        if opening.HasField("prompt_logprobs"):
+            if not opening.local:
+                raise InvalidRequestError("only a local prefill gives them", field="prompt_logprobs")
+            self.job.scorer = Scorer(self._runtime.engine, opening.work.prompt, opening.prompt_logprobs)
+            self.job.work.cold = True
         if opening.max_tokens or opening.accepted:
             self.job.goal = await self._answer()
         else:

@@ -13,6 +13,7 @@ from kvrelay_worker.state.cache import PageChanges
 _FEATURES = (
     wpb.FEATURE_FULL_SAMPLING,
     wpb.FEATURE_FULL_PROMPTS,
+    wpb.FEATURE_PROMPT_LOGPROBS,
     wpb.FEATURE_MOVES,
     wpb.FEATURE_PREFILL_AHEAD,
     wpb.FEATURE_FEED,

@@ -18,12 +18,13 @@ from kvrelay_common.logs import fields
 from kvrelay_common.network import INSTANCE_HEADER, typed_errors
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.observe.metrics import Metrics
+from kvrelay_worker.pooling.runtime import PoolingRuntime
 from kvrelay_worker.restore.pull import offer
 from kvrelay_worker.restore.receiver import Inbox
 from kvrelay_worker.rpc.decode import DecodeCall
 from kvrelay_worker.rpc.outlets import Feed
 from kvrelay_worker.rpc.prefill import PrefillCall
-from kvrelay_worker.rpc.preparing import prepare, spell
+from kvrelay_worker.rpc.preparing import prepare, prepare_inputs, spell
 from kvrelay_worker.rpc.report import add_page_changes, describe
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.jobs import Event, Job, Leave
@@ -50,7 +51,9 @@ class WorkerService:
     ) -> None:
         self._config, self._new_encoder, self._set_serving = config, new_encoder, set_serving
         self.id, self.instance = worker_id, secrets.token_hex(8)
+        # Once the model is loaded, one of these two is set: the second if it embeds or reranks.
         self.runtime: Runtime | None = None
+        self.pooling: PoolingRuntime | None = None
         self.draining = self.stopping = False
         self._inboxes: dict[bytes, Inbox] = {}
         self._feeds: dict[bytes, Feed] = {}
@@ -61,9 +64,16 @@ class WorkerService:
         self.metrics = Metrics(lambda: (self.report().status, self.runtime))
 
     def report(self, coordinator_id: str = "") -> wpb.WatchResponse:
-        return describe(
+        report = describe(
             self._config, self.id, self.runtime, coordinator_id, draining=self.draining, open_calls=self.open_calls
         )
+        if self.pooling:
+            self.pooling.describe(report, coordinator_id, draining=self.draining)
+        return report
+
+    @property
+    def model(self) -> Runtime | PoolingRuntime | None:
+        return self.runtime or self.pooling
 
     def changed(self) -> None:
         for watcher in self._watchers:
@@ -75,8 +85,11 @@ class WorkerService:
         if freed:
             self.changed()
 
-    async def set_runtime(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    async def set_runtime(self, runtime: Runtime | PoolingRuntime) -> None:
+        if isinstance(runtime, PoolingRuntime):
+            self.pooling = runtime
+        else:
+            self.runtime = runtime
         await self.set_draining(self.draining)
 
     async def set_draining(self, draining: bool) -> None:
@@ -85,7 +98,7 @@ class WorkerService:
             log.info("draining" if draining else "taking work again")
         self.draining = draining
         self.changed()
-        await self._set_serving(self.runtime is not None and not draining)
+        await self._set_serving(self.model is not None and not draining)
 
     @property
     def _jobs(self) -> list[Job]:
@@ -96,6 +109,8 @@ class WorkerService:
 
         Streams get `move_s` to move with their state. What is still here then is ended, to be rebuilt from its tokens.
         """
+        if self.pooling:
+            return self.pooling.hand_back(why)
         jobs = self._jobs
         if move_s:
             for job in jobs:
@@ -128,12 +143,24 @@ class WorkerService:
         finally:
             self._watchers.remove(changed)
 
-    def _loaded(self, weights: str | None = None) -> Runtime:
-        if self.runtime is None:
+    def _model_with(self, weights: str | None) -> Runtime | PoolingRuntime:
+        if (model := self.model) is None:
             raise UnavailableError("the worker is still loading its model")
-        if weights not in (None, self.runtime.engine.fingerprint["weights"]):
+        if weights not in (None, model.engine.fingerprint["weights"]):
             raise UnavailableError("the worker now has other weights")
-        return self.runtime
+        return model
+
+    def _loaded(self, weights: str | None = None) -> Runtime:
+        if isinstance(model := self._model_with(weights), PoolingRuntime):
+            raise InvalidRequestError("this model embeds or reranks, and cannot generate text", field="model")
+        return model
+
+    def _pooling_with(self, weights: str) -> PoolingRuntime:
+        if not isinstance(model := self._model_with(weights), PoolingRuntime):
+            raise InvalidRequestError(
+                "this model generates text: for embeddings, start it with --embedding", field="model"
+            )
+        return model
 
     def _grant(self, job: Job) -> None:
         if self.draining:
@@ -181,19 +208,21 @@ class WorkerService:
 
     @typed_errors
     async def Prepare(self, request: wpb.PrepareRequest, context: Context) -> wpb.PrepareResponse:
-        return await prepare(self._loaded(request.weights), request)
+        return await prepare(self._model_with(request.weights), request)
 
     @typed_errors
     async def PrepareInputs(self, request: wpb.PrepareInputsRequest, context: Context) -> wpb.PrepareInputsResponse:
-        raise UnavailableError("this worker generates text, and gives no vectors")
+        pooling = self._pooling_with(request.weights)
+        return await prepare_inputs(pooling.helpers, request, pooling.input_tokens)
 
     @typed_errors
     async def Pool(self, request: wpb.PoolRequest, context: Context) -> wpb.PoolResponse:
-        raise UnavailableError("this worker generates text, and gives no vectors")
+        with self._counted():
+            return await self._pooling_with(request.weights).pool(request, self.metrics, draining=self.draining)
 
     @typed_errors
     async def Spell(self, request: wpb.SpellRequest, context: Context) -> wpb.SpellResponse:
-        return await spell(self._loaded(request.weights).helpers, request)
+        return await spell(self._model_with(request.weights).helpers, request)
 
     @typed_errors
     async def Decode(self, commands: AsyncIterator[wpb.DecodeRequest], context: Context) -> None:

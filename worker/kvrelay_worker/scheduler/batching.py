@@ -79,6 +79,8 @@ class Batcher:
         if not (waiting := self._prompts_in_order(jobs)):
             return None
         first, start = waiting[0], waiting[0].n_tokens
+        if self._exact and first.scorer:
+            return Chunk([(first, min(start + first.scorer.chunk_tokens, first.n_prompt))])
         if self._exact:
             # Text goes by the page grid, and a tile by its own.
             origin = start if first.tokens[start] < 0 else page_start(start + 1)
@@ -122,6 +124,8 @@ class Batcher:
         """About `count` tokens of the first prompt, or up to `most` if that saves an inefficient last chunk."""
         first, start = waiting[0], waiting[0].n_tokens
         stop = _next_stop(first)
+        if first.scorer:
+            return [(first, min(start + count, start + first.scorer.chunk_tokens, stop))]
         end = min(start + count, stop)
         if stop - end < EFFICIENT_CHUNK and stop - start <= most:
             end = stop
@@ -134,7 +138,7 @@ class Batcher:
         # Other prompts join only if they are so short that their cells cost the rest nothing.
         for job in waiting[1:]:
             is_short = len(job.tokens) <= min(room, EFFICIENT_CHUNK)
-            if is_short and job.stops == [len(job.tokens)] and not job.image_ends:
+            if is_short and job.stops == [len(job.tokens)] and not (job.image_ends or job.scorer):
                 batch.append((job, len(job.tokens)))
                 room -= len(job.tokens)
         return batch

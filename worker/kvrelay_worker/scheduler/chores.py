@@ -2,9 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
-
-from kvrelay_worker.scheduler.jobs import Job
+from collections.abc import Callable, Hashable
 
 Chore = Callable[[], object]
 
@@ -14,11 +12,11 @@ class Chores:
 
     def __init__(self) -> None:
         # The job whose turn it is comes first.
-        self._by_job: dict[Job, deque[Chore]] = {}
+        self._by_job: dict[Hashable, deque[Chore]] = {}
         self._changed = threading.Condition()
         self.closed = False
 
-    def add(self, job: Job, chore: Chore) -> None:
+    def add(self, job: Hashable, chore: Chore) -> None:
         with self._changed:
             self._by_job.setdefault(job, deque()).append(chore)
             self._changed.notify()

@@ -13,6 +13,7 @@ from kvrelay_common.pages import START, Chain, Position
 from kvrelay_worker.engine.context import Logits, Patch
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.sampler import Pick, Sampler
+from kvrelay_worker.engine.scorer import Scorer
 from kvrelay_worker.state.cache import Staging
 from kvrelay_worker.state.sections import Section
 
@@ -90,7 +91,7 @@ class Leave(NamedTuple):
     why: Fault
 
 
-_Report = wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest
+_Report = wpb.PromptLogprobs | wpb.Receipt | wpb.Committed | wpb.Sent | wpb.Manifest
 # A Fault is a job's last event.
 Event = Sampled | Advanced | Paused | Recomputed | Leave | _Report | Fault
 
@@ -178,6 +179,8 @@ class Job:
     deadline_s: float = 0.0
     # Cleared when the slot's state stops being what its keys say: it came from other weights, or its window wrapped.
     cacheable: bool = True
+    # Set until the prompt's own logprobs are all reported. Each of its tokens then gets a row of logits.
+    scorer: Scorer | None = None
     lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     state: State = State.FREE
     fault: Fault | None = None

@@ -4,11 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
+
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_worker.engine.context import Logits, Patch, Run
 from kvrelay_worker.engine.packer import Packer
 from kvrelay_worker.engine.sampler import is_finite
+from kvrelay_worker.engine.scorer import Scorer
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.scheduler.answering import Answerer
@@ -28,6 +31,8 @@ from kvrelay_worker.state.sections import Section
 def _run_of(job: Job, end: int) -> Run:
     start = job.n_tokens
     run = Run(job.slot, job.tokens[start:end], job.next_pos, end in (job.n_prompt, len(job.tokens)))
+    if job.scorer:  # a row for each token, as a draft's have
+        return run._replace(wants_logits=True, drafted=end - start - 1)
     if run.tokens[0] >= 0:
         return run
     first = job.chain.cuts.floor(start)
@@ -148,7 +153,7 @@ class Stepper:
 
     def _met_non_finite(self, rows: Sequence[tuple[Job, Logits | None]]) -> bool:
         """Fails the jobs whose logits are not finite. Their neighbours in the context then end too."""
-        if broken := [job for job, row in rows if row is not None and not is_finite(row)]:
+        if broken := [job for job, row in rows if row is not None and not all(map(is_finite, np.atleast_2d(row)))]:
             self._health.met_non_finite(broken)
         return bool(broken)
 
@@ -159,8 +164,24 @@ class Stepper:
             if job.state is not State.PREFILLING:  # a neighbour's end took its context along
                 continue
             self._record(job, run)
-            sections = self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else []
-            self.proceed(job, row, sections)
+            if job.scorer and row is not None:
+                self._score(job, job.scorer, np.atleast_2d(row))
+            else:
+                self._archive_and_proceed(job, row)
+
+    def _archive_and_proceed(self, job: Job, row: Logits | None) -> None:
+        self.proceed(job, row, self._archive.prefilled(job, row) if job.n_tokens <= job.n_prompt else [])
+
+    def _score(self, job: Job, scorer: Scorer, rows: Logits) -> None:
+        """Reports the logprobs of the chunk that the slot has just taken."""
+        self._outbox.add(job, scorer.score(job.n_tokens - len(rows), rows))
+        if job.n_tokens == job.n_prompt:
+            job.scorer = None
+        if not self._packer.engine.exact:
+            self._archive_and_proceed(job, rows[-1])
+        elif job.scorer is None:
+            # These chunks are off the exact grid, so the state for the cache and the answer is computed anew.
+            self._health.clear(job)
 
     def _record(self, job: Job, run: Run) -> None:
         count, cuts = len(run.tokens), job.chain.cuts

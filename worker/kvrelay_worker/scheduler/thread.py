@@ -15,9 +15,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class _Loop(Protocol):
+    def run(self) -> None: ...
+
+
 class _HasScheduler(Protocol):
     @property
-    def scheduler(self) -> Scheduler: ...
+    def scheduler(self) -> _Loop: ...
 
 
 Loaded = TypeVar("Loaded", bound=_HasScheduler)
@@ -96,9 +100,10 @@ class EngineThread:
     def _main(self, load: Callable[[], Loaded], loaded: asyncio.Future[Loaded]) -> None:
         try:
             result = load()
-            self._scheduler = result.scheduler
+            if isinstance(result.scheduler, Scheduler):
+                self._scheduler = result.scheduler
             self.post(_resolve, loaded, result, None)
-            self._scheduler.run()
+            result.scheduler.run()
         except BaseException as error:
             self.post(_resolve, self.ended, None, error)
         else:

@@ -11,12 +11,15 @@ from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.packer import Packer
+from kvrelay_worker.engine.pooler import Pooler
 from kvrelay_worker.engine.projector import Projector
 from kvrelay_worker.errors import EngineError, ModelError
 from kvrelay_worker.helpers import Helpers
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.models.adapters import resolve_adapters
 from kvrelay_worker.models.watch import FileWatch
+from kvrelay_worker.pooling.batches import PoolScheduler
+from kvrelay_worker.pooling.runtime import PoolingRuntime
 from kvrelay_worker.prompts.setup import prompter_maker
 from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.archive import Archive, CheckpointPolicy
@@ -29,7 +32,7 @@ from kvrelay_worker.scheduler.warm_up import warm_up
 from kvrelay_worker.scheduler.watchdog import Watchdog
 from kvrelay_worker.startup.drafting import draft_files, load_drafter
 from kvrelay_worker.startup.fitting import ram_cache_bytes
-from kvrelay_worker.startup.loading import MakeEngine, load_engine
+from kvrelay_worker.startup.loading import MakeEngine, load_model
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.disk import Disk
 from kvrelay_worker.state.kinship import Kinship
@@ -55,7 +58,7 @@ def assemble(
     links: Links,
     dispatch: Publish,
     watch: FileWatch,
-) -> Runtime:
+) -> Runtime | PoolingRuntime:
     """Loads what the settings name, with its files under `watch`. Raises ModelError or FileChangedError."""
     make_prompter = prompter_maker(config)
     if config.state_group and config.exact:
@@ -67,7 +70,12 @@ def assemble(
     adapters = resolve_adapters(config.lora, config.lora_scaled)
     watch.add([*files.paths, *beside, *(adapter.path for adapter in adapters)])
     helpers.start_loading(files.paths, make_prompter.load)
-    engine = load_engine(config, files, parts.engine, beside=beside)
+    engine = load_model(config, files, parts.engine, beside=beside)
+    if isinstance(engine, Pooler):
+        batches = PoolScheduler(engine, thread.chores, watch, config.hang_timeout)
+        helpers.finish_loading()
+        watch.check_after_load()
+        return PoolingRuntime(config.alias or files.name, engine, batches, thread, helpers, config.slots)
     packer = Packer(engine, load_drafter(config, engine, draft))
     cache = Cache(ram_cache_bytes(config, packer), disk)
     scheduler = _scheduler(config, packer, cache, thread, dispatch, watch)
