@@ -62,6 +62,11 @@ class RequestConfig:
 class PlacementConfig:
     route: str = setting("auto", "Hand off when it pays, whenever possible, or never.", kind=click.Choice(POLICIES))
     max_gap_ms: int = setting(250, "The longest that other requests' prompts may pause a stream.", within=(1, None))
+    max_hold_ms: int = setting(
+        1000,
+        "The longest that a token is held back, to keep gaps even while its worker evaluates a prompt. 0 is off.",
+        within=(0, None),
+    )
     max_queue: int = setting(256, "Choices that may wait for a slot.", within=(0, None))
     worker_wait: float = setting(30.0, "How long a request waits while no worker is up.", kind=SECONDS)
     worker_timeout: float = setting(4.0, "Seconds of silence after which a worker counts as frozen.", within=(1, 3600))

@@ -65,6 +65,7 @@ def test_mooncakes_jsonl(read):
         (AZURE.replace("96", "1.000"), "line 3: ContextTokens is '1.000'"),
         (AZURE.replace("2023-11-16", "01/02/2024"), "line 2: TIMESTAMP is '01/02/2024"),
         ('{"input_length": 3, "output_length": 1}\n\n{"input_length": 3', "line 3: it should be one JSON object"),
+        ([{"input_length": 3, "output_length": 1, "timestamp": at} for at in (5, None)], "line 2: either every"),
         ([{"input_length": 3}], "line 1: there is no output_length"),
         ([{"input_length": 1e12, "output_length": 1}], "a whole number of tokens"),
         ([{"input_length": 3, "output_length": 1, "delay": float("nan")}], "delay is nan"),

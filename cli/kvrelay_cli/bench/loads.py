@@ -158,12 +158,19 @@ class _Run:
 
     async def sweep(self, target: Target, repeat: int, prefill_s: float) -> list[dict[str, float]]:
         """The figures at the given rates, or else along a bisection for the highest good one."""
-        rates, points = self._options.rates, list[dict[str, float]]()
+        if self._options.rates:
+            return [await self._point(target, rate, repeat, prefill_s) for rate in self._options.rates]
+        points = []
         low, high = _LOWEST_RATE / prefill_s, _HIGHEST_RATE / prefill_s
-        for step in range(len(rates) or _SEARCH_STEPS):
-            rate = rates[step] if rates else (low * high) ** 0.5
-            points.append(await self._point(target, rate, repeat, prefill_s))
-            low, high = (rate, high) if points[-1]["good_share"] >= figures.GOOD_SHARE else (low, rate)
+        # A cluster of many machines may be good at every rate of the first range.
+        for ceiling in (high, high * _HIGHEST_RATE / _LOWEST_RATE):
+            high = ceiling
+            for _ in range(_SEARCH_STEPS):
+                rate = (low * high) ** 0.5
+                points.append(await self._point(target, rate, repeat, prefill_s))
+                low, high = (rate, high) if points[-1]["good_share"] >= figures.GOOD_SHARE else (low, rate)
+            if high < ceiling:
+                break
         return points
 
 

@@ -108,7 +108,7 @@ def _azure_rows(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def read_trace(path: Path) -> list[Recorded]:
     """The requests of a file, in its order. Raises BenchError, which names the line that is wrong."""
-    requests, place = [], ""
+    requests, timed, place = [], set(), ""
     try:
         text = webencodings.decode(path.read_bytes(), "utf-8")[0]
         is_json = text.lstrip().startswith("{")
@@ -117,6 +117,10 @@ def read_trace(path: Path) -> list[Recorded]:
         for number, row in lines if is_json else _azure_rows(text):
             place = f", line {number}"
             requests.append(_mooncake_request(row) if is_json else _azure_request(row))
+            if requests[-1].session is None:
+                timed.add(requests[-1].at_s is not None)
+            if len(timed) > 1:
+                raise ValueError("either every request without a session_id has a timestamp, or none has")
             place = ""
     except json.JSONDecodeError as error:
         raise BenchError(f"{path}{place}: it should be one JSON object ({error.msg}, column {error.colno})") from None
