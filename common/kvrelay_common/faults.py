@@ -38,6 +38,8 @@ class Reason(StrEnum):
     NO_CHECKPOINT = "no_checkpoint"
     NO_DRAFT_STATE = "no_draft_state"
     UNMOVABLE = "unmovable"
+    MOVE_FAILED = "move_failed"
+    OUTDATED_STATE = "outdated_state"
     WINDOW_REBUILT = "window_rebuilt"
     # The request cannot go on anywhere.
     GRAMMAR_FAILED = "grammar_failed"

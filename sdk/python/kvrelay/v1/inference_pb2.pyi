@@ -1364,6 +1364,8 @@ class Trace(_message.Message):
     IMAGES_ENCODED_FIELD_NUMBER: _builtins.int
     MIXED_WEIGHTS_FIELD_NUMBER: _builtins.int
     LOOSENED_FIELD_NUMBER: _builtins.int
+    MAX_PRODUCED_GAP_MS_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """"remote" (a handoff) or "local"."""
     route_reason: _builtins.str
@@ -1403,11 +1405,15 @@ class Trace(_message.Message):
     """Images, or tiles of images, that a projector encoded."""
     mixed_weights: _builtins.bool
     """The state was computed with other weights of the decode worker's --state-group."""
+    max_produced_gap_ms: _builtins.float
+    """The longest wait between two tokens as the workers sent them, before any was held back. Includes a move's pause."""
+    moves: _builtins.int
+    """How often the running stream went to another worker with its state. `decode_worker` is the last one."""
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fallback]: ...
     @_builtins.property
     def receipt(self) -> Global___VerifiedReceipt:
-        """Set when the last attempt was a handoff."""
+        """Set when the last attempt was a handoff, or its stream moved."""
 
     @_builtins.property
     def loosened(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1446,10 +1452,12 @@ class Trace(_message.Message):
         images_encoded: _builtins.int = ...,
         mixed_weights: _builtins.bool = ...,
         loosened: _abc.Iterable[_builtins.str] | None = ...,
+        max_produced_gap_ms: _builtins.float = ...,
+        moves: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "decode_evaluated", b"decode_evaluated", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted", b"drafted", "dropped_tokens", b"dropped_tokens", "fallback_reason", b"fallback_reason", "fallbacks", b"fallbacks", "first_token_ms", b"first_token_ms", "images_encoded", b"images_encoded", "loosened", b"loosened", "mixed_weights", b"mixed_weights", "planned_ms", b"planned_ms", "prefill_evaluated", b"prefill_evaluated", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "prompt_tokens", b"prompt_tokens", "queue_ms", b"queue_ms", "receipt", b"receipt", "replayed", b"replayed", "restore_ms", b"restore_ms", "route", b"route", "route_reason", b"route_reason", "state_bytes", b"state_bytes", "tokenize_ms", b"tokenize_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "decode_evaluated", b"decode_evaluated", "decode_ms", b"decode_ms", "decode_worker", b"decode_worker", "drafted", b"drafted", "dropped_tokens", b"dropped_tokens", "fallback_reason", b"fallback_reason", "fallbacks", b"fallbacks", "first_token_ms", b"first_token_ms", "images_encoded", b"images_encoded", "loosened", b"loosened", "max_produced_gap_ms", b"max_produced_gap_ms", "mixed_weights", b"mixed_weights", "moves", b"moves", "planned_ms", b"planned_ms", "prefill_evaluated", b"prefill_evaluated", "prefill_ms", b"prefill_ms", "prefill_worker", b"prefill_worker", "prompt_tokens", b"prompt_tokens", "queue_ms", b"queue_ms", "receipt", b"receipt", "replayed", b"replayed", "restore_ms", b"restore_ms", "route", b"route", "route_reason", b"route_reason", "state_bytes", b"state_bytes", "tokenize_ms", b"tokenize_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2011,12 +2019,15 @@ class GetStatusResponse(_message.Message):
     HANDOFFS_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     """Choices that wait for a slot, and choices that hold one."""
     running: _builtins.int
     requests: _builtins.int
     """Counts since this coordinator started."""
     handoffs: _builtins.int
+    moves: _builtins.int
+    """Running streams that went to another worker with their state. They are not among `handoffs`."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
@@ -2036,10 +2047,11 @@ class GetStatusResponse(_message.Message):
         handoffs: _builtins.int = ...,
         fallbacks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         links: _abc.Iterable[Global___Link] | None = ...,
+        moves: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "handoffs", b"handoffs", "links", b"links", "mismatches", b"mismatches", "queued", b"queued", "requests", b"requests", "running", b"running", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "handoffs", b"handoffs", "links", b"links", "mismatches", b"mismatches", "moves", b"moves", "queued", b"queued", "requests", b"requests", "running", b"running", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2367,19 +2379,23 @@ class LoadStateResponse(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     N_TOKENS_FIELD_NUMBER: _builtins.int
     STATE_BYTES_FIELD_NUMBER: _builtins.int
+    REBUILT_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     n_tokens: _builtins.int
     state_bytes: _builtins.int
+    rebuilt: _builtins.bool
+    """The file's layout is outdated, so the worker evaluated its tokens in place of loading its state."""
     def __init__(
         self,
         *,
         worker: _builtins.str = ...,
         n_tokens: _builtins.int = ...,
         state_bytes: _builtins.int = ...,
+        rebuilt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["n_tokens", b"n_tokens", "state_bytes", b"state_bytes", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["n_tokens", b"n_tokens", "rebuilt", b"rebuilt", "state_bytes", b"state_bytes", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
