@@ -9,6 +9,8 @@ ASSUMED_LINK_BYTES_PER_S = 110e6
 MAX_INDEXED_PAGES = 65536
 # The repeat penalty looks this far back.
 REPEAT_WINDOW_TOKENS = 64
+# A rotating window has room for at least so many tokens beside those that it keeps.
+MIN_RECENT_TOKENS = 16
 # The length of an answer that has no limit.
 ENDLESS_TOKENS = (1 << 31) - 1
 # A slot is granted only with room for this much of its answer, or a full pool would preempt it at once.
