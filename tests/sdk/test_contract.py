@@ -37,7 +37,7 @@ def test_grpcurl_streams_an_answer(pair):
     assert (first["started"]["model"], rest[-1]["delta"]["trace"]["route"]) == (expected.started.model, "remote")
 
     refused = grpcurl(pair.coordinator.address, f"{SERVICE}/Generate", request={**request, "max_tokens": -1})
-    assert "InvalidArgument" in refused.stderr and "max_tokens must be at least 1" in refused.stderr
+    assert "InvalidArgument" in refused.stderr and "max_tokens must be 0 or more" in refused.stderr
 
 
 @pytest.mark.parametrize(

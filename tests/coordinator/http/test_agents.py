@@ -181,6 +181,50 @@ def test_a_call_that_is_cut_off_is_never_done(front):
     assert "response.output_item.done" not in [event["type"] for event in told]
 
 
+def test_a_call_that_is_cut_off_can_be_sent_back(front, claude):
+    function = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
+    cut = front.chat([USER], tools=[function], tool_choice="required", max_tokens=60, **MONOTONE).choices[0].message
+    (call,) = cut.tool_calls
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(call.function.arguments)
+    history = [USER, cut.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Not JSON"}]
+    assert front.chat(history, tools=[function], max_tokens=1).usage.completion_tokens == 1
+
+    for message in messages(claude, tools=CLAUDE_TOOLS, tool_choice={"type": "any"}, max_tokens=60):
+        assert (message.content[0].type, message.stop_reason) == ("tool_use", "max_tokens")
+        history = [USER, {"role": "assistant", "content": message.content}]
+        assert claude.messages.create(model="any", messages=history, tools=CLAUDE_TOOLS, max_tokens=1).content
+
+    for response in responses(front, tools=CODEX_TOOLS[1:2], tool_choice="required", max_output_tokens=60):
+        (call,) = response.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Not JSON"}
+        history = [USER, call.model_dump(exclude_none=True), result]
+        assert front.openai.responses.create(model="any", input=history, max_output_tokens=1).usage.output_tokens == 1
+
+
+def test_a_chat_calls_the_one_custom_tool_that_is_allowed(front):
+    form = {"type": "grammar", "grammar": {"syntax": "regex", "definition": 'a"\\nb'}}
+    patch = {"type": "custom", "custom": {"name": "patch", "format": form}}
+    tools = [{"type": "function", "function": {"name": "a"}}, patch]
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [patch]}}
+    options = {"tools": tools, "tool_choice": only, "parallel_tool_calls": False, **MONOTONE}
+    answer = front.chat([USER], **options)
+    (call,) = answer.choices[0].message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", 'a"\nb')
+    (streamed,) = [
+        part for chunk in front.chat([USER], stream=True, **options) for part in chunk.choices[0].delta.tool_calls or ()
+    ]
+    assert (streamed.type, streamed.custom) == ("custom", {"name": "patch", "input": 'a"\nb'})
+    assert answer.usage.prompt_tokens == front.chat([USER], tools=tools, max_tokens=1).usage.prompt_tokens
+    history = [
+        USER,
+        answer.choices[0].message.model_dump(),
+        {"role": "tool", "tool_call_id": call.id, "content": "Done"},
+    ]
+    prompt = front.http.post("/apply-template", json={"messages": history, "tools": tools}).json()["prompt"]
+    assert json.dumps({"name": "patch", "arguments": {"input": 'a"\nb'}}) in prompt
+
+
 def test_defaults_and_reasoning_are_the_same_in_chats_and_over_grpc(front):
     client = front.coordinator.client
     greedy = client.generate("Hi", max_tokens=12, temperature=0).tokens
@@ -229,17 +273,13 @@ def asking(*blocks):
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens"),
         (MESSAGES, {"stop_sequences": ["a"] * 65}, "stop_sequences"),
         (MESSAGES, {"n": 2}, "n"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
         (RESPONSES, {"input": None}, "input"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        (
-            RESPONSES,
-            {"input": [USER, {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{"}]},
-            "input[1]",
-        ),
         (RESPONSES, {"tools": CODEX_TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         (RESPONSES, {"reasoning": {"effort": "lots"}}, "reasoning.effort"),
-        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+        (RESPONSES, {"max_output_tokens": -2}, "max_output_tokens"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),
         (RESPONSES, {"metadata": {"a": float("nan")}}, "metadata"),
     ],

@@ -59,6 +59,8 @@ def test_a_stream_joins_to_the_unstreamed_text_and_to_that_of_grpc(front, pair):
     assert "".join(chunk.choices[0].text for chunk in chunks) == text == pair.client.generate("Once", **options).text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert (whole.object, whole.model, len({chunk.id for chunk in chunks})) == ("text_completion", "llama", 1)
+    fingerprint = pair.client.generate("a", max_tokens=1).started.system_fingerprint
+    assert {answer.system_fingerprint for answer in (whole, *chunks)} == {fingerprint} != {""}
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (5, 200, 205)
 
 

@@ -15,6 +15,8 @@ VALID = {
     CHAT: {"messages": [USER], "max_tokens": 1},
     TEXT: {"prompt": "Hi", "max_tokens": 1},
     "/tokenize": {"content": "Hi"},
+    "/completion": {"prompt": "Hi", "n_predict": 1},
+    "/infill": {"input_prefix": "a", "n_predict": 1},
     "/detokenize": {"tokens": [70]},
 }
 
@@ -39,14 +41,14 @@ BAD = [
         (CHAT, {name: value}, name)
         for name, values in {
             "temperature": [True, "1", float("nan"), float("inf"), 10**400, -1],
-            "max_completion_tokens": [0, True, 1.5, 2**31],
+            "max_completion_tokens": [-2, True, 1.5, 2**31],
             "repetition_penalty": [0],
             "seed": [2**63],
             "n": [0, 129],
             "stream": ["true", 1],
             "model": [5, "\ud800"],
             "stop": [5, [None], ["\ud800"], ["a"] * 65],
-            "logit_bias": [{"a": 1}, {"9999": 1}, {"5": 101}, {"5": True}, [5], [["5", 1]], "5"],
+            "logit_bias": [{"a": 101}, {"9999": 1}, {"-1": 1}, {"5": 101}, {"5": True}, [5], [[1.5, 1]], "5"],
             "logprobs": [1],
             "top_logprobs": [3],
             "messages": [None, [], "Hi", [USER] * 16385],
@@ -64,11 +66,19 @@ BAD = [
             "window": [True],
             "continue_final_message": [True],
             "audio": [{}],
-            "mirostat": [2, False],
-            "typical_p": [0.9],
-            "min_tokens": [5],
+            "mirostat": [3, False],
+            "mirostat_mode": [3],
+            "typical_p": [1.5],
+            "min_tokens": [-1],
+            "stop_token_ids": [[9999], 5],
+            "repeat_last_n": [-2],
+            "samplers": [5, ["top_k"] * 33],
+            "n_probs": [5000],
+            "prompt_logprobs": [-1],
+            "priority": ["high", 2**31],
             "functions": [[{"name": "f"}]],
-            "add_generation_prompt": [False],
+            "add_generation_prompt": ["no"],
+            "echo": [True],
         }.items()
         for value in values
     ),
@@ -81,20 +91,20 @@ BAD = [
         (CHAT, {"messages": [{**USER, "content": content}]}, "messages[0]")
         for content in (5, {}, ["Hi"], "\ud800", [{"type": "image_url", "image_url": {}}], [{"type": "text"}])
     ),
-    (
-        CHAT,
-        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-        "messages[0].tool_calls[0].function.arguments",
-    ),
+    (CHAT, {"dry_multiplier": 1, "dry_sequence_breakers": ["a" * 41]}, "dry_sequence_breakers"),
+    (CHAT, {"xtc_probability": 1, "xtc_threshold": "x"}, "xtc_threshold"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0]"),
     (CHAT, {"tools": [tool(name="two words")]}, "tools[0].function.name"),
     (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
     (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format.json_schema.schema"),
     (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
-    *((TEXT, {"prompt": prompt}, "prompt") for prompt in (None, "", [], 5, [True], [9999], [-1], [5, "a"], [[]])),
-    (TEXT, {"echo": True}, "echo"),
+    *((TEXT, {"prompt": prompt}, "prompt") for prompt in (None, "", [], 5, [True], [9999], [-1], [5, ["a"]], [[]], {})),
+    (TEXT, {"echo": True, "suffix": "end"}, "suffix"),
     (TEXT, {"reasoning_effort": "low"}, "reasoning_effort"),
-    (TEXT, {"suffix": "end"}, "suffix"),
+    (TEXT, {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}}, "prompt"),
+    ("/completion", {"n_predict": -2}, "n_predict"),
+    ("/infill", {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
     (TEXT, {"logprobs": True}, "logprobs"),
     (TEXT, {"logprobs": 262, "max_tokens": 1000, "ignore_eos": True}, "logprobs"),
     ("/tokenize", {"content": "\ud800"}, "content"),
@@ -160,8 +170,24 @@ def test_an_overlong_prompt_gives_both_numbers(front, stream):
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
 
 
-def test_unknown_routes_and_methods(front):
-    assert refusal(front.http.post("/chat/completions"), 404)["code"] == "not_found"
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/v1/audio/speech", ""),
+        ("/api/models", ""),
+        ("/v1/v1/messages", ": the route is /v1/messages, so check the client's base URL"),
+        ("/messages", ": the route is /v1/messages, so check the client's base URL"),
+        ("/api/v1/models", ": the route is /v1/models, so check the client's base URL"),
+        (f"{CHAT}/chat/completions", ": the route is /chat/completions, so check the client's base URL"),
+        ("/v1//completions/", ": write it as /v1/completions"),
+    ],
+)
+def test_an_unknown_route_blames_the_base_url_only_if_that_is_the_cause(front, path, advice):
+    error = refusal(front.http.post(path), 404)
+    assert (error["code"], error["message"]) == ("not_found", f"unknown route {path}{advice}")
+
+
+def test_a_wrong_method(front):
     response = front.http.get(CHAT)
     assert (refusal(response, 405)["code"], response.headers["allow"]) == ("method_not_allowed", "POST")
 

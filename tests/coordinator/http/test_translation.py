@@ -10,8 +10,10 @@ from kvrelay_coordinator.api.http.anthropic import request as messages_request
 from kvrelay_coordinator.api.http.openai import chat as chat_request
 from kvrelay_coordinator.api.http.responses import request as responses_request
 from kvrelay_coordinator.api.http.responses.items import sealed
+from kvrelay_coordinator.api.http.sampling import Sampling
 
 URL, PNG = "https://images.invalid/a b.png?x=%41", b"\x89PNG\r\n"
+USER, SEARCH = {"role": "user", "content": "Hi"}, {"name": "search", "input_schema": {}}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 ROUTES = {
     "chat": chat_request.call,
@@ -107,6 +109,7 @@ def test_a_conversation_of_codex(reasoning):
         ({"thinking": {"type": "adaptive"}}, "high", None),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low", None),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}, "", 0),
+        ({"thinking": {"type": "between_tools"}}, "", 0),
     ],
 )
 def test_thinking(fields, effort, budget):
@@ -126,17 +129,108 @@ def test_tools_and_effort_may_change_along_a_conversation():
     history = [{"role": "system", "content": changes, "output_config": {"effort": "low"}}]
     chat = translated("messages", messages=history, tools=[old], output_config={"effort": "max"}).prompts[0].chat
     assert ([tool.description for tool in chat.tools], chat.reasoning_effort) == (["New"], "low")
-    assert chat.messages[0].content == "The tool f is available.\nThe tool g is no longer available."
-    added = {"type": "additional_tools", "tools": [new | {"type": "function"}]}
-    chat = translated("responses", input=[added, {"role": "user", "content": "Hi"}, added]).prompts[0].chat
-    assert [tool.description for tool in chat.tools] == ["New"]
+    assert chat.messages == [
+        said("system", parts=[{"tool_reference": "f"}, {"text": "The tool g is no longer available."}])
+    ]
+    assert not chat.tools[0].deferred
 
 
-def test_allowed_tools_narrow_the_offer():
-    tools = [{"type": "function", "name": name} for name in "ab"]
-    choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
-    chat = translated("responses", input="Hi", tools=tools, tool_choice=choice).prompts[0].chat
-    assert ([tool.name for tool in chat.tools], chat.tool_choice) == (["b"], pb.TOOL_CHOICE_REQUIRED)
+def chat_of(route, **body):
+    return translated(route, **{"input": "Hi", "messages": [USER]} | body).prompts[0].chat
+
+
+def test_a_tool_that_comes_late_is_shown_where_it_comes():
+    first, late = ({"type": "additional_tools", "tools": [{"type": "function", "name": name}]} for name in "ab")
+    chat = chat_of("responses", input=[first, USER, late, USER])
+    assert [(tool.name, tool.deferred) for tool in chat.tools] == [("a", False), ("b", True)]
+    assert chat.messages[1] == said("system", parts=[{"tool_reference": "b"}])
+
+
+@pytest.mark.parametrize(
+    ("others", "choice", "deferred"),
+    [
+        ([SEARCH], None, True),
+        ([], None, False),
+        ([SEARCH, {"type": "tool_search_tool_bm25_20251119", "name": "s"}], None, False),
+        ([SEARCH], {"type": "tool", "name": "f"}, False),
+    ],
+)
+def test_a_tool_stays_deferred_only_if_the_client_can_bring_it_in(others, choice, deferred):
+    tools = [{"name": "f", "input_schema": {}, "defer_loading": True}, *others]
+    assert chat_of("messages", tools=tools, tool_choice=choice).tools[0].deferred is deferred
+
+
+@pytest.mark.parametrize(("names", "mode"), [("b", pb.TOOL_CHOICE_AUTO), ("", pb.TOOL_CHOICE_NONE)])
+def test_allowed_tools_leave_every_tool_in_the_prompt(names, mode):
+    flat, allowed = ([{"type": "function", "name": name} for name in given] for given in ("ab", names + "z"))
+    nested = {"mode": "auto", "tools": [{"type": "function", "function": tool} for tool in allowed]}
+    for chat in (
+        chat_of("responses", tools=flat, tool_choice={"type": "allowed_tools", "mode": "auto", "tools": allowed}),
+        chat_of("chat", tools=flat, tool_choice={"type": "allowed_tools", "allowed_tools": nested}),
+    ):
+        assert (len(chat.tools), chat.allowed_tools, chat.tool_choice) == (2, list(names), mode)
+
+
+@pytest.mark.parametrize("strict", [True, False, None])
+def test_only_strict_asks_for_a_whole_schema_or_none(strict):
+    schema, tool = {"const": 1}, {"name": "f", "input_schema": {}, "strict": strict}
+    wrapped = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}, "schema": "stray"}
+    flat = {"format": {"type": "json_schema", "schema": schema, "strict": strict}}
+    expected = pb.Constraint(json_schema='{"const": 1}', strict=None if strict else False)
+    assert translated("chat", messages=[USER], response_format=wrapped).constraint == expected
+    assert translated("responses", input="Hi", text=flat).constraint == expected
+    assert chat_of("messages", tools=[tool]).tools[0].strict is bool(strict)
+    for route in ("chat", "responses"):
+        assert chat_of(route, tools=[tool | {"type": "function"}]).tools[0].strict is bool(strict)
+
+
+def test_what_no_model_can_read_in_a_result_becomes_a_line():
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+    stored = {"type": "image", "source": {"type": "file", "file_id": "1"}}
+    content = [text("Read"), pdf, stored, {"type": "browser_state", "tabs": []}]
+    result = {"type": "tool_result", "tool_use_id": "a", "status": "failed", "content": content}
+    files = [
+        text("Read", "input_text"),
+        {"type": "input_file", "file_id": "1"},
+        {"type": "input_image", "file_id": "1"},
+    ]
+    told = [
+        *messages("messages", messages=[{"role": "user", "content": [result, pdf]}]),
+        *messages("responses", input=[{"type": "function_call_output", "call_id": "a", "output": files}]),
+        *messages("chat", messages=[{"role": "tool", "content": [{"type": "file", "file": {}}]}]),
+    ]
+    assert [
+        message.content.replace(" was left out: this model cannot read it.]", "").split("\n") for message in told
+    ] == [
+        ["Error:", "Read", "[A PDF or other document", "[An image", "[A block of type browser_state"],
+        ["[A PDF or other document"],
+        ["Read", "[A block of type input_file", "[A block of type input_image"],
+        ["[A part of type file"],
+    ]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("fields", "sampling"),
+    [
+        ({"samplers": "kpt"}, {"samplers": ["top_k", "top_p", "temperature"]}),
+        ({"samplers": ["Top-K", "tfs_z", "typical_p", "temp"]}, {"samplers": ["top_k", "typ_p", "temperature"]}),
+        ({"samplers": ["infill"]}, {"samplers": ["none"]}),
+        ({"logit_bias": [["5", False], [5, 1]]}, {"text_bias": {"5": -100}, "logit_bias": {5: 1}}),
+        ({"logit_bias": {"5": 1, " the": 2}}, {"text_bias": {" the": 2}, "logit_bias": {5: 1}}),
+        ({"mirostat_mode": 2, "mirostat_tau": 3}, {"mirostat": 2, "mirostat_tau": 3}),
+        ({"dry_multiplier": 0, "dry_sequence_breakers": '["a"]', "xtc_threshold": 7}, {"dry_multiplier": 0}),
+        ({"dry_multiplier": 1, "dry_sequence_breakers": []}, {"dry_multiplier": 1, "dry_sequence_breakers": [""]}),
+    ],
+    ids=str,
+)
+def test_samplers_and_priority_on_every_api(route, fields, sampling):
+    request = translated(route, input="Hi", messages=[USER], priority=-3, **fields)
+    assert (request.sampling, request.priority) == (pb.Sampling(**sampling), -3)
+
+
+def test_every_sampling_field_can_be_set():
+    assert {*Sampling.model_fields, "text_bias"} == set(pb.Sampling.DESCRIPTOR.fields_by_name)
 
 
 def test_images_become_parts(tmp_path):

@@ -10,6 +10,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceServicer
 from kvrelay_common.network import typed_errors
 from kvrelay_common.security import Gate, Security
+from kvrelay_coordinator.api import defaults
 from kvrelay_coordinator.requests.relay import Relay
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -20,6 +21,8 @@ _LOAD_STATE = "/kvrelay.v1.InferenceService/LoadState"
 
 
 def gate(security: Security) -> Gate:
+    """Lets a client's calls through with an API key, and all others with the cluster's credential."""
+
     def admit(method: str, headers: Headers) -> None:
         if method.startswith(_FOR_CLIENTS) and method != _LOAD_STATE:
             security.admit_client(headers)
@@ -30,11 +33,14 @@ def gate(security: Security) -> Gate:
 
 
 class InferenceService(InferenceServiceServicer):
+    """Passes each call on to the relay."""
+
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
 
     @typed_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        defaults.fill_in(request, self._relay.config)
         with self._relay.observer.watch("grpc", context.invocation_metadata() or ()) as record:
             async with self._relay.generate(request, record) as generation:
                 await context.write(pb.GenerateResponse(started=generation.started))
@@ -59,6 +65,10 @@ class InferenceService(InferenceServiceServicer):
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._relay.models())
+
+    @typed_errors
+    async def DescribeModel(self, request: pb.DescribeModelRequest, context: Context) -> pb.DescribeModelResponse:
+        return await self._relay.describe_model(request)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         return self._relay.status()

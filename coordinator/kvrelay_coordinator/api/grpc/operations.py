@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class OperatorService:
+    """Drains and undrains a worker that is given by its id or its address."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import traces
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.timings import Stopwatch
 from kvrelay_coordinator.requests.relay import Generation
 
 Kind = Literal["reasoning", "text", "call"]
@@ -33,6 +34,8 @@ class Block:
 class Teller(Protocol):
     """Gives the events for each change."""
 
+    def progressed(self, report: Json) -> Iterator[Json]: ...
+
     def opened(self, block: Block) -> Iterator[Json]: ...
 
     def grew(self, block: Block, piece: str) -> Iterator[Json]: ...
@@ -46,7 +49,7 @@ class Blocks:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self.prompt_tokens = generation.started.prompt_tokens[0]
-        self.n_tokens = self.reasoning_tokens = 0
+        self.watch, self.reasoning_tokens = Stopwatch(self.prompt_tokens), 0
         # Once the answer has ended, this has the reason and the trace.
         self.last = pb.Delta()
         self.blocks: list[Block] = []
@@ -54,8 +57,12 @@ class Blocks:
     async def told_by(self, teller: Teller) -> AsyncGenerator[list[Json], None]:
         """Gives the events of each delta."""
         async for response in self._generation:
+            if response.HasField("progress"):
+                if events := list(teller.progressed(self.watch.progress(response.progress))):
+                    yield events
+                continue
             self.last = delta = response.delta
-            self.n_tokens += len(delta.tokens)
+            self.watch.n_tokens += len(delta.tokens)
             self.reasoning_tokens += delta.reasoning_tokens
             if events := list(self._changes(delta, teller)):
                 yield events
@@ -90,5 +97,11 @@ class Blocks:
     def cached_tokens(self) -> int:
         return self.last.trace.cached_tokens
 
-    def trace(self) -> Json:
-        return traces.describe(self._generation.started, [self.last.trace])
+    @property
+    def n_tokens(self) -> int:
+        return self.watch.n_tokens
+
+    def ending(self) -> Json:
+        """How the request was served."""
+        trace = traces.describe(self._generation.started, [self.last.trace])
+        return {"timings": self.watch.timings(self.last), "kvrelay": trace}

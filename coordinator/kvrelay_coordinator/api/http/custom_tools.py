@@ -18,13 +18,15 @@ class InputFormat(Model):
 
 def as_function(name: str, description: str, form: InputFormat) -> pb.Tool:
     value = {"type": "string", "description": "The tool's whole input, as raw text."}
+    grammar = None
     if form.type == "grammar":
         value["description"] += f" It must match this {form.syntax} grammar:\n{form.definition}"
-        # A Lark grammar cannot be enforced inside the string of a call, whose escapes depend on the model.
         if form.syntax == "regex":
             value["pattern"] = f"^(?:{form.definition.removeprefix('^')})$"
+        else:
+            grammar = pb.Constraint(grammar=form.definition)
     schema = {"type": "object", "properties": {_PARAMETER: value}, "required": [_PARAMETER]}
-    return pb.Tool(name=name, description=description, parameters_json=json_text(schema))
+    return pb.Tool(name=name, description=description, parameters_json=json_text(schema), input_format=grammar)
 
 
 def as_arguments(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, and in Anthropic's on its routes."""
+"""Errors in OpenAI's shape, and in Anthropic's or llama-server's on their routes."""
 
 from typing import Any
 
@@ -13,6 +13,9 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+_LLAMA_TYPES = {401: "authentication_error", 403: "permission_error", 503: "unavailable_error"}
+# The routes without /v1 that are not only llama-server's.
+_OWN_PATHS = ("/tokenize", "/detokenize", "/ready", "/metrics", "/live/state")
 
 
 class NoSuchRouteError(InvalidRequestError):
@@ -28,7 +31,21 @@ class WrongMethodError(InvalidRequestError):
 def body(error: KvrelayError) -> dict[str, Any]:
     status = error.http_status
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.field or None, "code": error.code}}
+    detail: dict[str, Any] = {"message": error.message, "type": kind, "param": error.field or None, "code": error.code}
+    if isinstance(error, ContextLengthError) and error.context_tokens:
+        detail |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context_tokens}
+    return {"error": detail}
+
+
+def llama_body(error: KvrelayError) -> dict[str, Any]:
+    """OpenAI's shape, with the types and the words that llama-server's clients look for."""
+    told = body(error)
+    if isinstance(error, ContextLengthError):
+        message = f"the request exceeds the available context size: {error.message}"
+        told["error"] |= {"type": "exceed_context_size_error", "message": message}
+    elif kind := _LLAMA_TYPES.get(error.http_status):
+        told["error"]["type"] = kind
+    return told
 
 
 def anthropic_body(error: KvrelayError) -> dict[str, Any]:
@@ -44,7 +61,10 @@ def anthropic_body(error: KvrelayError) -> dict[str, Any]:
 
 
 def body_on(path: str, error: KvrelayError) -> dict[str, Any]:
-    return anthropic_body(error) if path.startswith("/v1/messages") else body(error)
+    """An error in the shape of the API that `path` belongs to."""
+    if path.startswith("/v1/messages"):
+        return anthropic_body(error)
+    return body(error) if path.startswith("/v1/") or path in _OWN_PATHS else llama_body(error)
 
 
 def headers(error: KvrelayError) -> dict[str, str]:

@@ -62,6 +62,8 @@ Int64 = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63), BeforeValidator(_whole)
 # An object as JSON text, and the same for a value that the client may have turned into text itself.
 ObjectText = Annotated[str, BeforeValidator(_object_text)]
 JsonText = Annotated[str, BeforeValidator(json_text)]
+# A wish that any value but true leaves off. Other servers ignore these fields, so clients send all sorts.
+Flag = Annotated[bool, BeforeValidator(lambda value: value is True)]
 # Without `fail_fast`, a million bad entries would make a million errors.
 Array = Annotated[list[T], Field(fail_fast=True)]
 Objects = Annotated[Array[T], Field(max_length=MAX_OBJECTS)]

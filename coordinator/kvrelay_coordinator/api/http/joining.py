@@ -17,7 +17,7 @@ async def join(generation: Generation, n_choices: int) -> list[pb.Delta]:
         # Merging appends to lists, and overwrites all else.
         choices[delta.choice].MergeFrom(delta)
         pieces[delta.choice].append((delta.text, delta.reasoning, delta.reasoning_tokens))
-        n_logprobs += sum(1 + len(entry.top) for entry in delta.logprobs)
+        n_logprobs += sum(1 + len(entry.top) for entry in (*delta.logprobs, *delta.prompt_logprobs))
         if n_logprobs > MAX_UNSTREAMED_LOGPROBS:
             raise invalid("logprobs", f"gives over {MAX_UNSTREAMED_LOGPROBS} values: stream, or ask for fewer")
     for choice, its_pieces in zip(choices, pieces, strict=True):

@@ -10,6 +10,7 @@ from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.security import Security
 from kvrelay_coordinator.api.http.access import RequireKey
 from kvrelay_coordinator.api.http.exchange import Exchange
+from kvrelay_coordinator.api.http.origins import CheckOrigin
 from kvrelay_coordinator.api.http.routes import application
 from kvrelay_coordinator.api.http.upgrades import NoUpgradeProtocol
 from kvrelay_coordinator.requests.relay import Relay
@@ -35,8 +36,9 @@ class HttpListener:
         self.address = join_address(split_address(address)[0], listening.getsockname()[1])
         self._under_way: set[Exchange] = set()
         app, front = application(relay, self._under_way), security.front
+        guarded = RequireKey(app, security) if security.keys or security.metrics_keys else app
         config = uvicorn.Config(
-            RequireKey(app, security) if security.keys or security.metrics_keys else app,
+            CheckOrigin(guarded, relay.config.cors_origins),
             ssl_certfile=front.cert,
             ssl_keyfile=front.key,
             http=NoUpgradeProtocol,

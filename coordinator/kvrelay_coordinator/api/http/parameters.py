@@ -1,7 +1,7 @@
 """The parameters that every generating route shares, and the GenerateRequest that they make."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -13,8 +13,8 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http.fields import (
     Array,
     Body,
+    Flag,
     Int32,
-    Int64,
     Json,
     JsonText,
     Model,
@@ -23,6 +23,8 @@ from kvrelay_coordinator.api.http.fields import (
     invalid,
     named,
 )
+from kvrelay_coordinator.api.http.sampling import Sampling
+from kvrelay_coordinator.core.lifecycle import validation
 
 _IN_FUNCTION = re.compile(r"(.*(?:tools|tool_calls)\[\d+\])\.(name|parameters|arguments)")
 
@@ -39,6 +41,21 @@ class Call:
     include_usage: bool
     # From the relay's names for fields to the client's.
     names: Mapping[str, str]
+    return_progress: bool = False
+    timings_per_token: bool = False
+    # How many alternatives to give in vLLM's `prompt_logprobs`, if that field is wanted.
+    prompt_logprobs: int | None = None
+    echo: bool = False
+    # The names of the tools that take free text.
+    custom_tools: Container[str] = ()
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return validation.choices_per_prompt(self.request)
+
+    @property
+    def n_choices(self) -> int:
+        return len(self.request.prompts) * self.choices_per_prompt
 
 
 @contextmanager
@@ -54,20 +71,12 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         raise
 
 
-def _bias_pairs(given: Any) -> Any:
-    """Takes OpenAI's object, or llama-server's list of pairs, in which false bans a token."""
-    if isinstance(given, dict):
-        given = [[int(key) if re.fullmatch("[0-9]{1,10}", key) else key, value] for key, value in given.items()]
-    if not isinstance(given, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
-        raise ValueError("must map token ids to numbers, or list [id, number] pairs")
-    return [(token, -100.0 if value is False else value) for token, value in given]
-
-
 Stops = Annotated[Array[str], BeforeValidator(lambda stop: stop if isinstance(stop, list) else [stop])]
 
 
 class _Wrapped(Model):
     schema_text: ObjectText | None = named("schema")
+    strict: Flag = False
 
 
 class AnswerFormat(_Wrapped):
@@ -79,36 +88,27 @@ class AnswerFormat(_Wrapped):
     @model_validator(mode="before")
     @classmethod
     def _without_unused(cls, values: Any) -> Any:
-        return {"type": "text"} if isinstance(values, dict) and values.get("type") == "text" else values
+        """Drops a schema that does not count, so that it cannot fail the request. That of `json_schema` wins."""
+        if not isinstance(values, dict):
+            return values
+        if values.get("type") == "text":
+            return {"type": "text"}
+        wrapped = values.get("json_schema")
+        if values.get("type") == "json_schema" and isinstance(wrapped, dict) and wrapped.get("schema") is not None:
+            return values | {"schema": None}
+        return values | {"json_schema": None} if values.get("schema") is not None else values
 
-    def constraints(self, field: str) -> Constraints:
+    def constraints(self, field: str, *, always_strict: bool = False) -> Constraints:
+        """As at OpenAI, a `json_schema` format is enforced as far as it can be, unless it says `strict`."""
         if self.type == "text":
             return {}
-        schema = self.schema_text
         if self.type == "json_object":
-            schema = '{"type": "object"}' if schema in (None, "{}") else schema
-        elif (schema := schema or self.json_schema.schema_text) is None:
+            schema = '{"type": "object"}' if self.schema_text in (None, "{}") else self.schema_text
+            return {field: pb.Constraint(json_schema=schema or "")}
+        if not (wrapped := self.json_schema.schema_text or self.schema_text):
             raise invalid(f"{field}.json_schema.schema", "is missing")
-        return {field: pb.Constraint(json_schema=schema)}
-
-
-class _Sampling(Body):
-    """Its fields are those of the Sampling message."""
-
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: Int64 | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repeat_penalty: float | None = named("repeat_penalty", "repetition_penalty")
-    logit_bias: Annotated[Array[tuple[Int32, float]], BeforeValidator(_bias_pairs)] = empty()
-    ignore_eos: bool = False
-
-    def message(self) -> pb.Sampling:
-        fields: Json = dict(self) | {"seed": _unless_unset(self.seed), "logit_bias": dict(self.logit_bias)}
-        return pb.Sampling(**fields)
+        strict = always_strict or self.strict or self.json_schema.strict
+        return {field: pb.Constraint(json_schema=wrapped, strict=None if strict else False)}
 
 
 class _StreamOptions(Model):
@@ -129,6 +129,12 @@ class Parameters(Body):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions.model_construct()
     return_progress: bool = False
+    timings_per_token: Flag = False
+    priority: Int32 | None = None
+    n_probs: Int32 = 0
+    prompt_logprobs: Int32 | None = None
+    n_indent: Int32 = 0
+    t_max_predict_ms: Int32 = 0
     response_format: AnswerFormat | None = None
     json_schema: JsonText = ""
     guided_json: JsonText = ""
@@ -147,19 +153,33 @@ class Parameters(Body):
     @classmethod
     def call(cls, values: Json, prompts: Sequence[pb.Prompt], names: Mapping[str, str]) -> Call:
         """Reads the parameters in a body, whose prompts the route has read already. `names` are the prompts' fields."""
-        given, names = cls.read(values), {**cls.names_in(values), **_Sampling.names_in(values), **names}
+        given = cls.read(values)
+        names = {
+            **cls.names_in(values),
+            **Sampling.names_in(values),
+            "text_bias": "logit_bias",
+            "logprobs": "n_probs",
+            **names,
+        }
         if given.best_of not in (None, 1, given.n):
             raise invalid("best_of", "is not supported: leave it out, or set it to n")
         request = pb.GenerateRequest(
             model=given.model,
             prompts=prompts,
-            sampling=_Sampling.read(values).message(),
-            max_tokens=_unless_unset(given.max_tokens),
+            sampling=Sampling.message(values),
+            # llama-server's clients say -1 for no limit.
+            max_tokens=None if given.max_tokens == -1 else given.max_tokens,
             n=given.n,
             # Chat interfaces send an empty string for a box that was left blank.
             stop=filter(None, given.stop),
             cache_salt=given.cache_salt,
-            progress=given.return_progress and given.stream,
+            # Running timings learn from it how much of the prompt was cached.
+            progress=given.stream and (given.return_progress or given.timings_per_token),
+            priority=given.priority,
+            logprobs=given.n_probs or None,
+            prompt_logprobs=given.prompt_logprobs,
+            n_indent=given.n_indent,
+            t_max_predict_ms=max(given.t_max_predict_ms, 0),
         )
         if (given.window, given.keep) != (None, None):
             request.window.CopyFrom(pb.Window(size=given.window, keep=given.keep))
@@ -168,9 +188,12 @@ class Parameters(Body):
                 raise invalid(name, f"cannot go with {names['grammar']}")
             request.constraint.CopyFrom(constraint)
             names |= dict.fromkeys(("response_format", "json_schema", "grammar", "regex"), name)
-        return Call(request, given.stream, given.stream_options.include_usage, names)
-
-
-def _unless_unset(value: int | None) -> int | None:
-    """llama-server's clients say -1 for "no limit" and for "a random seed"."""
-    return None if value == -1 else value
+        return Call(
+            request,
+            stream=given.stream,
+            include_usage=given.stream_options.include_usage,
+            names=names,
+            return_progress=given.return_progress,
+            timings_per_token=given.timings_per_token,
+            prompt_logprobs=given.prompt_logprobs,
+        )

@@ -1,5 +1,7 @@
 """A chat that is being translated from one of the APIs, and where in the client's body each of its parts came from."""
 
+import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -12,11 +14,17 @@ Part = str | pb.ContentPart
 _TOOL_CHOICES = {"auto": pb.TOOL_CHOICE_AUTO, "none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
 
+def left_out(what: str) -> str:
+    """The line that stands for a block of a tool's result that no model here can read."""
+    return f"[{what} was left out: this model cannot read it.]"
+
+
 class _ChatOptions(Body):
     """What every API's chats may have, beyond that API's own fields."""
 
     model: str = ""
     chat_template_kwargs: ObjectText = ""
+    add_generation_prompt: bool = True
     reasoning_effort: str = ""
     reasoning_budget: Int32 | None = named(
         "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"
@@ -53,6 +61,11 @@ class Translation:
         self._tools: list[pb.Tool] = []
         self._tool_places: dict[str, int] = {}
         self._built_in: tuple[str, str] | None = None
+        self._has_built_in_search = False
+        self._allowed: Collection[str] | None = None
+        self._opens_turn = options.add_generation_prompt
+        # The names of the tools that take free text.
+        self.custom_tools: set[str] = set()
         # The chat without its messages and tools.
         self.options = pb.Chat(
             tool_choice=pb.TOOL_CHOICE_AUTO,
@@ -79,6 +92,11 @@ class Translation:
             raise invalid("tool_choice", "names no function")
         self.options.tool_choice, self.options.tool_name = pb.TOOL_CHOICE_REQUIRED, name
 
+    def allow_tools(self, mode: str | None, names: Collection[str]) -> None:
+        """Lets only these tools be called. The others stay in the prompt, so that its cached state still serves."""
+        self.choose_tools(mode)
+        self._allowed = names
+
     def say(self, origin: str, turn: Turn) -> Turn:
         self.names[f"messages[{len(self.turns)}]"] = origin
         self.turns.append(turn)
@@ -100,16 +118,31 @@ class Translation:
         self.names |= dict.fromkeys((f"{ours}.name", f"{ours}.arguments"), origin)
         calls.append(pb.ToolCall(id=call_id, name=name, arguments=arguments))
 
-    def offer(self, origin: str, tool: pb.Tool, *, replaces: bool = False) -> None:
-        """Adds a tool. One that is defined along the conversation `replaces` an earlier one of its name."""
+    def offer(self, origin: str, tool: pb.Tool, *, is_custom: bool = False, replaces: bool = False) -> None:
+        """Lists a tool at the start, unless it is deferred. With `replaces`, an earlier one of its name goes."""
         end = len(self._tools)
-        index = self._tool_places[tool.name] = self._tool_places.get(tool.name, end) if replaces else end
+        self._place(origin, tool, self._tool_places.get(tool.name, end) if replaces else end, is_custom=is_custom)
+
+    def add(self, origin: str, tool: pb.Tool, *, is_custom: bool = False) -> pb.ContentPart:
+        """Defines a tool along the conversation, and returns the part that shows it there.
+
+        The prompt before that part stays as it was, unless the tool replaces one of its name that is listed already.
+        """
+        index = self._tool_places.get(tool.name, len(self._tools))
+        tool.deferred = index == len(self._tools) or self._tools[index].deferred
+        self._place(origin, tool, index, is_custom=is_custom)
+        return pb.ContentPart(tool_reference=tool.name)
+
+    def _place(self, origin: str, tool: pb.Tool, index: int, *, is_custom: bool) -> None:
+        self._tool_places[tool.name] = index
         self.names[f"tools[{index}]"] = origin
         self._tools[index : index + 1] = [tool]
+        (self.custom_tools.add if is_custom else self.custom_tools.discard)(tool.name)
 
     def leave_out(self, origin: str, kind: str) -> None:
         """Skips a tool that is built into another company's servers. Agents list one whether it is there or not."""
         self._built_in = (f"{origin}.type", kind)
+        self._has_built_in_search |= kind.startswith("tool_search")
 
     def _prompt(self) -> pb.Prompt:
         if self._built_in and not self._tools:
@@ -119,13 +152,37 @@ class Translation:
             raise invalid(self.names.get("messages", "messages"), "is empty")
         prompt = pb.Prompt(chat=self.options)
         prompt.chat.tools.extend(self._tools)
+        # vLLM's clients turn it off for a message that is to be continued, where it means nothing.
+        if not (self._opens_turn or self.options.continue_final_message):
+            prompt.chat.add_generation_prompt = False
+        if self._allowed is not None:
+            self._narrow(prompt.chat, self._allowed)
+        self._list_unreachable(prompt.chat)
         for turn in self.turns:
             turn.add_to(prompt.chat)
         return prompt
 
+    def _narrow(self, chat: pb.Chat, allowed: Collection[str]) -> None:
+        chat.allowed_tools.extend(name for name in self._tool_places if name in allowed)
+        if not chat.allowed_tools:
+            if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED:
+                raise invalid("tool_choice", "requires a call, but allows none of the tools")
+            chat.tool_choice = pb.TOOL_CHOICE_NONE
+
+    def _list_unreachable(self, chat: pb.Chat) -> None:
+        """Lists the deferred tools that the request asks for by name, or that no search of the client could find."""
+        parts = (part for turn in self.turns for part in turn.parts)
+        referenced = {part.tool_reference for part in parts if not isinstance(part, str)}
+        hidden = [tool for tool in chat.tools if tool.deferred and tool.name not in referenced]
+        can_search = len(hidden) < len(chat.tools) and not self._has_built_in_search
+        wanted = {chat.tool_name, *chat.allowed_tools}
+        for tool in hidden:
+            tool.deferred = can_search and tool.name not in wanted
+
     def call(self, parameters: type[Parameters]) -> Call:
         """The request to answer the chat, with the rest of the body read as `parameters`."""
-        return parameters.call(self._values, [self._prompt()], self.names)
+        made = parameters.call(self._values, [self._prompt()], self.names)
+        return dataclasses.replace(made, custom_tools=self.custom_tools)
 
     def tokenizing(self) -> pb.TokenizeRequest:
         """The request for the chat's tokens."""

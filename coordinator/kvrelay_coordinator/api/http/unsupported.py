@@ -10,33 +10,17 @@ Neutral = Mapping[str, tuple[object, ...]]
 
 _OPENAI: Neutral = {
     "audio": (),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "modalities": (["text"], []),
-    "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
 _LLAMA_SERVER: Neutral = {
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
     "grammar_lazy": (False,),
     "lora": ([],),
-    "min_keep": (0, 1),
-    "mirostat": (0,),
-    "mirostat_mode": (0,),
-    "n_indent": (0,),
-    "n_probs": (0,),
-    "post_sampling_probs": (False,),
     "reasoning_format": ("auto", "deepseek"),
-    "repeat_last_n": (64,),
-    "samplers": ([],),
-    "t_max_predict_ms": (0, -1),
     "tfs_z": (1,),
-    "top_n_sigma": (0, -1),
-    "typical_p": (1,),
-    "xtc_probability": (0,),
 }
 _VLLM: Neutral = {
     "allowed_token_ids": (),
@@ -48,19 +32,18 @@ _VLLM: Neutral = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
-    "min_tokens": (0,),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
     "structured_outputs": ({},),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 _EVERYWHERE = {**_OPENAI, **_LLAMA_SERVER, **_VLLM}
+_ONLY_FOR_COMPLETIONS: Neutral = {"echo": (False,), "suffix": ("",)}
+_NO_PROMPT_LOGPROBS: Neutral = {"prompt_logprobs": ()}
 
-IN_CHATS: Neutral = {**_EVERYWHERE, "add_generation_prompt": (True,), "add_special_tokens": (False,)}
+IN_CHATS: Neutral = {**_EVERYWHERE, **_ONLY_FOR_COMPLETIONS, "add_special_tokens": (False,)}
 IN_COMPLETIONS: Neutral = {
     **_EVERYWHERE,
     "add_special_tokens": (True,),
@@ -69,10 +52,17 @@ IN_COMPLETIONS: Neutral = {
     "tools": ([],),
     "top_logprobs": (0,),
 }
-# vLLM's clients say so twice.
-IN_CONTINUED_CHATS: Neutral = {**IN_CHATS, "add_generation_prompt": (False, True)}
-_ONE_PLAIN_ANSWER: Neutral = {**IN_CHATS, "n": (1,), "n_cmpl": (1,), "logprobs": (False,), "top_logprobs": (0,)}
-IN_MESSAGES: Neutral = {**_ONE_PLAIN_ANSWER, "container": (), "mcp_servers": ([],)}
+IN_NATIVE_COMPLETIONS: Neutral = {**IN_COMPLETIONS, **_ONLY_FOR_COMPLETIONS, **_NO_PROMPT_LOGPROBS}
+_ONE_PLAIN_ANSWER: Neutral = {
+    **IN_CHATS,
+    **_NO_PROMPT_LOGPROBS,
+    "n": (1,),
+    "n_cmpl": (1,),
+    "logprobs": (False,),
+    "n_probs": (0,),
+    "top_logprobs": (0,),
+}
+IN_MESSAGES: Neutral = {**_ONE_PLAIN_ANSWER, "container": (), "mcp_servers": ([],), "thread": ()}
 IN_RESPONSES: Neutral = {
     **_ONE_PLAIN_ANSWER,
     "background": (False,),
@@ -84,13 +74,16 @@ IN_RESPONSES: Neutral = {
 _INSTEAD = {
     "chat_template": "start the workers with --chat-template",
     "conversation": "nothing is stored, so send the whole conversation as input",
+    "echo": "use /v1/completions",
     "function_call": "use tool_choice",
     "functions": "use tools",
     "guided_choice": "use regex",
-    "n_probs": "use logprobs",
     "previous_response_id": "nothing is stored, so send the whole conversation as input",
+    "prompt_logprobs": "use /v1/completions or /v1/chat/completions",
     "reasoning_effort": "use /v1/chat/completions",
     "structured_outputs": "use response_format, grammar or regex",
+    "suffix": "use /v1/completions or /infill",
+    "thread": "nothing is stored, so send the whole conversation as messages",
     "tools": "use /v1/chat/completions",
     "top_logprobs": "use /v1/chat/completions, or logprobs on /v1/completions",
 }

@@ -31,7 +31,7 @@ class MessageAnswer:
 
     async def whole(self) -> Json:
         await self._blocks.finish(self)
-        return self._message() | self._ending() | {"kvrelay": self._blocks.trace()}
+        return self._message() | self._ending() | self._blocks.ending()
 
     async def events(self) -> AsyncGenerator[str, None]:
         yield named_event({"type": "message_start", "message": self._message()})
@@ -41,7 +41,7 @@ class MessageAnswer:
             "type": "message_delta",
             "delta": self._ending(),
             "usage": self._usage(),
-            "kvrelay": self._blocks.trace(),
+            **self._blocks.ending(),
         }
         yield named_event(last) + named_event({"type": "message_stop"})
 
@@ -50,6 +50,10 @@ class MessageAnswer:
 
     def failure(self, error: KvrelayError) -> str:
         return named_event(errors.anthropic_body(error))
+
+    def progressed(self, report: Json) -> Iterator[Json]:
+        """Messages has no event for it."""
+        return iter(())
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}

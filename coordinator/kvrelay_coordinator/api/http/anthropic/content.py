@@ -2,9 +2,23 @@
 
 import base64
 
+from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.api.http.fields import Content, Model, ObjectText, Typed, empty, invalid, not_supported, placed
-from kvrelay_coordinator.api.http.translation import Part, Translation
+from kvrelay_coordinator.api.http.fields import (
+    Content,
+    Flag,
+    JsonText,
+    Model,
+    ObjectText,
+    Typed,
+    empty,
+    invalid,
+    not_supported,
+    placed,
+)
+from kvrelay_coordinator.api.http.translation import Part, Translation, left_out
+
+_NAMES = {"document": "A PDF or other document", "image": "An image"}
 
 
 class Tool(Typed):
@@ -13,19 +27,23 @@ class Tool(Typed):
     type: str = ""
     name: str | None = None
 
-    def add_to(self, chat: Translation, origin: str, *, replaces: bool = False) -> None:
-        chat.leave_out(origin, self.type)
 
-
-class _OwnTool(Tool):
+class OwnTool(Tool):
     kinds = (None, "custom")
     name: str
     description: str = ""
     input_schema: ObjectText
+    strict: Flag = False
+    defer_loading: Flag = False
 
-    def add_to(self, chat: Translation, origin: str, *, replaces: bool = False) -> None:
-        tool = pb.Tool(name=self.name, description=self.description, parameters_json=self.input_schema)
-        chat.offer(origin, tool, replaces=replaces)
+    def message(self) -> pb.Tool:
+        return pb.Tool(
+            name=self.name,
+            description=self.description,
+            parameters_json=self.input_schema,
+            strict=self.strict,
+            deferred=self.defer_loading,
+        )
 
 
 class Block(Typed):
@@ -36,6 +54,13 @@ class Block(Typed):
     def parts(self, origin: str) -> list[Part]:
         """What the model is shown of it."""
         raise not_supported(f"{origin}.type", self.type)
+
+    def in_result(self, origin: str) -> list[Part]:
+        """As `parts`, but never an error: an agent would send the same result again with every turn."""
+        try:
+            return self.parts(origin)
+        except InvalidRequestError:
+            return [left_out(_NAMES.get(self.type, f"A block of type {self.type[:40]}"))]
 
 
 def parts_of(origin: str, blocks: list[Block]) -> list[Part]:
@@ -114,7 +139,7 @@ class _ToolReference(Block):
     tool_name: str
 
     def parts(self, origin: str) -> list[Part]:
-        return [f"The tool {self.tool_name} is available."]
+        return [pb.ContentPart(tool_reference=self.tool_name)]
 
 
 class Thinking(Block):
@@ -126,19 +151,21 @@ class ToolUse(Block):
     kinds = ("tool_use",)
     id: str
     name: str
-    input: ObjectText
+    # A client may keep the text of a call that was cut off.
+    input: JsonText = ""
 
 
 class ToolResult(Block):
     kinds = ("tool_result",)
     tool_use_id: str
     is_error: bool = False
+    status: object = None
     content: Content[Block] = empty()
 
     def result(self, origin: str) -> list[Part]:
-        parts = parts_of(f"{origin}.content", self.content)
+        parts = [part for place, block in placed(f"{origin}.content", self.content) for part in block.in_result(place)]
         # No template has a place for the flag.
-        return ["Error:", *parts] if self.is_error else parts
+        return ["Error:", *parts] if self.is_error or self.status == "failed" else parts
 
 
 class _ChangedTool(Model):
@@ -151,10 +178,13 @@ class ToolChange(Block):
     tool: _ChangedTool
 
     def apply(self, chat: Translation, origin: str) -> Part:
-        """Returns the change in words, since templates list tools only once, at the start."""
-        name, definition = self.tool.name, self.tool.definition
-        if definition:
-            definition.add_to(chat, f"{origin}.tool.definition", replaces=True)
-            name = definition.name
-        state = "available" if self.type == "tool_addition" else "no longer available"
-        return f"The tool {_required(f'{origin}.tool.name', name)} is {state}."
+        """Returns what tells the model of the change."""
+        definition, origin = self.tool.definition, f"{origin}.tool"
+        if isinstance(definition, OwnTool) and self.type == "tool_addition":
+            return chat.add(f"{origin}.definition", definition.message())
+        if definition and not isinstance(definition, OwnTool):
+            chat.leave_out(f"{origin}.definition", definition.type)
+        name = _required(f"{origin}.name", definition.name if definition else self.tool.name)
+        if self.type == "tool_addition":
+            return pb.ContentPart(tool_reference=name)
+        return f"The tool {name} is no longer available."

@@ -5,6 +5,7 @@ from typing import Literal
 from kvrelay_coordinator.api.http import unsupported
 from kvrelay_coordinator.api.http.anthropic.content import (
     Block,
+    OwnTool,
     Thinking,
     Tool,
     ToolChange,
@@ -54,7 +55,7 @@ class _ToolChoice(Model):
 
 
 class _Thinking(Model):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: Int32 | None = None
 
 
@@ -75,7 +76,7 @@ class _Parameters(Parameters):
     def constraints(self) -> Constraints:
         field = "output_config.format" if self.output_config.format else "output_format"
         form = self.output_config.format or self.output_format
-        return (form.constraints(field) if form else {}) | super().constraints()
+        return (form.constraints(field, always_strict=True) if form else {}) | super().constraints()
 
 
 def call(values: Json) -> Call:
@@ -92,7 +93,10 @@ def translate(values: Json) -> Translation:
     if any(part != "" for part in system):
         chat.say("system", Turn("system", system))
     for origin, tool in placed("tools", body.tools):
-        tool.add_to(chat, origin)
+        if isinstance(tool, OwnTool):
+            chat.offer(origin, tool.message())
+        else:
+            chat.leave_out(origin, tool.type)
     if choice := body.tool_choice:
         if choice.type == "tool":
             chat.require_tool(choice.name)
@@ -104,7 +108,7 @@ def translate(values: Json) -> Translation:
         raise invalid("messages", "is empty")
     for origin, message in placed("messages", body.messages):
         _read_message(chat, origin, message)
-    if chat.turns and chat.turns[-1].role == "assistant":
+    if chat.turns and chat.turns[-1].role == "assistant" and not chat.turns[-1].calls:
         chat.set("continue_final_message", True, "messages")
     _read_thinking(chat, body.thinking)
     return chat
@@ -117,6 +121,8 @@ def _is_billing_note(part: Part) -> bool:
 def _read_message(chat: Translation, origin: str, message: _Message) -> None:
     chat.set("reasoning_effort", message.output_config.effort, f"{origin}.output_config.effort")
     said: list[Part] = []
+    # A client may put a file that a tool read beside the tool's result.
+    has_result = any(isinstance(block, ToolResult) for block in message.content)
     for place, block in placed(f"{origin}.content", message.content):
         match message.role, block:
             case "assistant", Thinking(thinking=text):
@@ -130,7 +136,7 @@ def _read_message(chat: Translation, origin: str, message: _Message) -> None:
             case "system", ToolChange() as change:
                 said.append(change.apply(chat, place))
             case _:
-                said += block.parts(place)
+                said += block.in_result(place) if has_result else block.parts(place)
     if said and message.role == "assistant":
         chat.reply(origin).parts += said
     elif said:
@@ -145,7 +151,7 @@ def _read_thinking(chat: Translation, thinking: _Thinking | None) -> None:
     elif thinking.type == "enabled":
         chat.set("reasoning_budget", thinking.budget_tokens, "thinking.budget_tokens")
         usual = "" if options.reasoning_budget else "high"
-    elif thinking.type == "disabled":
+    elif thinking.type in ("disabled", "between_tools"):
         options.reasoning_effort, options.reasoning_budget, usual = "", 0, ""
     else:
         usual = "high"

@@ -1,18 +1,18 @@
 """Writes a generation as one body or as a stream of chunks, with its usage and its traces."""
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from functools import cache
 
 from kvrelay.errors import KvrelayError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.api.http import errors, traces
-from kvrelay_coordinator.api.http.exchange import EventTemplate, event
+from kvrelay_coordinator.api.http import errors, logprobs, traces
+from kvrelay_coordinator.api.http.exchange import COMMENT_PING, EventTemplate, event
 from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.api.http.joining import join
 from kvrelay_coordinator.api.http.openai.shapes import Shape
 from kvrelay_coordinator.api.http.parameters import Call
-from kvrelay_coordinator.core.lifecycle.validation import choices_per_prompt
+from kvrelay_coordinator.api.http.timings import Stopwatch, of_trace
 from kvrelay_coordinator.requests.relay import Generation
 
 _FINISH_REASONS = {
@@ -25,13 +25,15 @@ _FINISH_REASONS = {
 class Answer:
     """The answer to a chat or a text completion: `whole` is its body, and `events` its stream."""
 
-    def __init__(self, call: Call, generation: Generation, shape: type[Shape]) -> None:
-        self._call, self._generation, self._shape = call, generation, shape
-        self._n = choices_per_prompt(call.request)
-        self._shapes = [shape() for _ in range(len(call.request.prompts) * self._n)]
+    def __init__(self, call: Call, generation: Generation, shapes: Sequence[Shape]) -> None:
+        """`shapes` has one for each choice."""
+        self._call, self._generation, self._shapes = call, generation, shapes
+        self._shape = shape = shapes[0]
+        lengths = generation.started.prompt_tokens
+        self._watches = [Stopwatch(length) for length in lengths for _ in range(call.choices_per_prompt)]
         self._traces: dict[int, pb.Trace] = {}
-        self._n_tokens = self._reasoning_tokens = 0
-        self._started_s = time.monotonic()
+        self._reasoning_tokens = 0
+        self._with_prompt_logprobs: set[int] = set()
         self._head: Json = {
             "id": shape.id_prefix + generation.started.request_id,
             "object": shape.chunk_object if call.stream else shape.whole_object,
@@ -47,15 +49,21 @@ class Answer:
         for choice in choices:
             self._count(choice)
         parts = [self._choice(self._shapes[choice.choice].whole(choice), choice) for choice in choices]
-        return {**self._head, "choices": parts, "usage": self._usage(), "kvrelay": self._trace()}
+        body = {**self._head, "choices": parts, "usage": self._usage(), **self._ending()}
+        if "message" in parts[0] and "prompt_logprobs" in parts[0]:
+            body["prompt_logprobs"] = parts[0]["prompt_logprobs"]  # where vLLM has them in a chat
+        return body
 
     async def events(self) -> AsyncGenerator[str, None]:
         # Held until there is something to say, so that a client's first chunk still marks the first token.
         pending, template = self._openings(), cache(self._template)
+        request = self._call.request
+        is_plain = not (self._call.echo or self._call.timings_per_token)
+        is_plain &= not (request.HasField("logprobs") or request.HasField("prompt_logprobs"))
         async for response in self._generation:
             delta = response.delta
             text, reasoning = delta.text, delta.reasoning
-            if bool(text) != bool(reasoning) and not (delta.finish_reason or delta.tool_calls or delta.logprobs):
+            if is_plain and bool(text) != bool(reasoning) and not (delta.finish_reason or delta.tool_calls):
                 # Nearly every token takes this way.
                 self._count(delta)
                 told = template(delta.choice, "text" if text else "reasoning").fill(text or reasoning)
@@ -66,11 +74,11 @@ class Answer:
             yield pending + told
             pending = ""
         if self._call.include_usage:
-            yield event({**self._head, "choices": [], "usage": self._usage(), "kvrelay": self._trace()})
+            yield event({**self._head, "choices": [], "usage": self._usage(), **self._ending()})
         yield "data: [DONE]\n\n"
 
     def ping(self) -> str:
-        return ": ping\n\n"
+        return COMMENT_PING
 
     def failure(self, error: KvrelayError) -> str:
         return event(errors.body(error))
@@ -84,13 +92,10 @@ class Answer:
     def _notice(self, index: int, content: Json) -> Json:
         return {**self._head, "choices": [{"index": index, **content, "logprobs": None, "finish_reason": None}]}
 
-    def _progress(self, progress: pb.Progress) -> Json:
-        report = {
-            "phase": progress.phase,
-            "total": progress.total_tokens,
-            "processed": progress.done_tokens,
-            "time_ms": round((time.monotonic() - self._started_s) * 1000),
-        }
+    def _progress(self, progress: pb.Progress) -> Json | None:
+        report = self._watches[progress.choice].progress(progress)
+        if not self._call.return_progress:
+            return None
         return self._notice(progress.choice, self._shape.nothing) | {"prompt_progress": report}
 
     def _template(self, choice: int, field: str) -> EventTemplate:
@@ -104,35 +109,46 @@ class Answer:
 
     def _chunk(self, delta: pb.Delta) -> Json | None:
         self._count(delta)
-        if not (delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
+        has_words = delta.text or delta.reasoning or delta.tool_calls
+        if not (has_words or delta.logprobs or delta.prompt_logprobs or delta.finish_reason):
             return None
         chunk = {**self._head, "choices": [self._choice(self._shapes[delta.choice].part(delta), delta)]}
+        if self._call.timings_per_token:
+            chunk["timings"] = self._watches[delta.choice].timings(delta)
         if len(self._traces) == len(self._shapes) and not self._call.include_usage:
-            chunk["kvrelay"] = self._trace()
+            chunk |= self._ending()
         return chunk
 
     def _count(self, delta: pb.Delta) -> None:
-        self._n_tokens += len(delta.tokens)
+        self._watches[delta.choice].n_tokens += len(delta.tokens)
         self._reasoning_tokens += delta.reasoning_tokens
         if delta.finish_reason:
             self._traces[delta.choice] = delta.trace
 
     def _choice(self, content: Json, delta: pb.Delta) -> Json:
-        logprobs = self._shapes[delta.choice].logprobs(delta.logprobs) if delta.logprobs else None
-        reason = _FINISH_REASONS.get(delta.finish_reason)
-        return {"index": delta.choice, **content, "logprobs": logprobs, "finish_reason": reason}
+        choice = {"index": delta.choice, **content, "logprobs": self._shapes[delta.choice].logprobs(delta)}
+        if (n_top := self._call.prompt_logprobs) is not None and delta.prompt_logprobs:
+            choice["prompt_logprobs"] = [logprobs.by_token_id(entry, n_top) for entry in delta.prompt_logprobs]
+            if delta.choice not in self._with_prompt_logprobs:
+                self._with_prompt_logprobs.add(delta.choice)
+                choice["prompt_logprobs"][0] = None  # nothing predicts the first token
+        return choice | {"finish_reason": _FINISH_REASONS.get(delta.finish_reason)}
 
     def _usage(self) -> Json:
-        lengths, n = self._generation.started.prompt_tokens, self._n
+        lengths, n = self._generation.started.prompt_tokens, self._call.choices_per_prompt
+        n_tokens = sum(watch.n_tokens for watch in self._watches)
         # All but one of a prompt's choices find it cached by that one, which is no hit for the request.
         cached = sum(min(self._traces[p * n + i].cached_tokens for i in range(n)) for p in range(len(lengths)))
         return {
             "prompt_tokens": sum(lengths),
-            "completion_tokens": self._n_tokens,
-            "total_tokens": sum(lengths) + self._n_tokens,
+            "completion_tokens": n_tokens,
+            "total_tokens": sum(lengths) + n_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
             "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
-    def _trace(self) -> Json:
-        return traces.describe(self._generation.started, [trace for _, trace in sorted(self._traces.items())])
+    def _ending(self) -> Json:
+        """How the request was served. The timings are those of its first choice."""
+        in_order = [trace for _, trace in sorted(self._traces.items())]
+        timings = of_trace(in_order[0], self._watches[0].n_tokens)
+        return {"timings": timings, "kvrelay": traces.describe(self._generation.started, in_order)}

@@ -7,9 +7,20 @@ from typing import Any
 from kvrelay.v1 import inference_pb2 as pb
 
 
-def find(models: Sequence[pb.Model], name: str) -> pb.Model | None:
-    """A cluster with one model answers to any name."""
-    return next((model for model in models if model.name == name or len(models) == 1), None)
+def listing(models: Sequence[pb.Model], created: int) -> dict[str, Any]:
+    """OpenAI's list, and beside it the short one from which llama-server's clients learn what a model can do."""
+    short = [{"name": model.name, "model": model.name, "capabilities": _capabilities(model)} for model in models]
+    return {
+        "object": "list",
+        "data": [describe(model, created) for model in models],
+        "has_more": False,
+        "models": short,
+    }
+
+
+def _capabilities(model: pb.Model) -> list[str]:
+    task = "rerank" if model.pooling == "rank" else "embedding" if model.pooling else "completion"
+    return [task, "multimodal"] if model.takes_images else [task]
 
 
 def describe(model: pb.Model, created: int) -> dict[str, Any]:
@@ -18,6 +29,7 @@ def describe(model: pb.Model, created: int) -> dict[str, Any]:
         "object": "model",
         "created": created,
         "owned_by": "kvrelay",
+        "aliases": list(model.aliases),
         # OpenAI has no field for the context, so clients look for vLLM's, OpenRouter's or llama-server's.
         "max_model_len": model.context_tokens,
         "context_length": model.context_tokens,
@@ -31,5 +43,6 @@ def describe(model: pb.Model, created: int) -> dict[str, Any]:
             "n_vocab": model.n_vocab,
             "architecture": model.architecture,
             "workers": model.workers,
+            **({"n_embd": model.dimensions} if model.dimensions else {}),
         },
     }

@@ -1,18 +1,16 @@
 """How one choice looks in a chat and in a text completion, whole and as chunks."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import ClassVar, Protocol
 
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api.http import custom_tools, logprobs
 from kvrelay_coordinator.api.http.fields import Json
-
-# JSON has no infinity. This is what OpenAI writes for a token that cannot occur.
-_LEAST_LOGPROB = -9999.0
 
 
 class Shape(Protocol):
-    """Spells one choice, as one of the routes has it. `whole` takes all its deltas, joined."""
+    """Spells one choice, as one of the routes has it. Its deltas must come in order, or joined into one."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -25,12 +23,7 @@ class Shape(Protocol):
 
     def part(self, delta: pb.Delta) -> Json: ...
 
-    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
-        """Takes the choice's tokens in order."""
-
-
-def _value(logprob: pb.Logprob) -> float:
-    return logprob.logprob if logprob.logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+    def logprobs(self, delta: pb.Delta) -> Json | None: ...
 
 
 class ChatShape:
@@ -39,6 +32,10 @@ class ChatShape:
     chunk_object: ClassVar[str] = "chat.completion.chunk"
     opening: ClassVar[Json | None] = {"delta": {"role": "assistant", "content": ""}}
     nothing: ClassVar[Json] = {"delta": {}}
+
+    def __init__(self, custom_names: Container[str]) -> None:
+        self._custom_names = custom_names
+        self._held: list[pb.ToolCallDelta] = []
 
     def whole(self, choice: pb.Delta) -> Json:
         message = {"role": "assistant", "content": None if choice.tool_calls else "", **self.part(choice)["delta"]}
@@ -50,36 +47,33 @@ class ChatShape:
         part: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             part["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
-            part["tool_calls"] = _call_parts(delta.tool_calls)
+        calls: Sequence[pb.ToolCallDelta] = delta.tool_calls
+        if self._held or any(call.name in self._custom_names for call in calls):
+            # A custom tool's input is still inside JSON, so the calls from there on come whole, at the end.
+            self._held += calls
+            calls = self._held if delta.finish_reason else ()
+        if calls:
+            part["tool_calls"] = self._call_parts(calls)
         return {"delta": part}
 
-    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
-        content = [_entry(entry.chosen) | {"top_logprobs": list(map(_entry, entry.top))} for entry in entries]
-        return {"content": content, "refusal": None}
+    def _call_parts(self, pieces: Sequence[pb.ToolCallDelta]) -> list[Json]:
+        """One entry for each call: OpenAI's SDK takes the entries of a choice's first list for separate calls."""
+        calls: dict[int, list[pb.ToolCallDelta]] = {}
+        for piece in pieces:
+            calls.setdefault(piece.index, []).append(piece)
+        return [self._call(call[0], "".join(piece.arguments for piece in call)) for call in calls.values()]
 
+    def _call(self, first: pb.ToolCallDelta, arguments: str) -> Json:
+        if not first.id:
+            return {"index": first.index, "function": {"arguments": arguments}}
+        if first.name in self._custom_names:
+            kind, called = "custom", {"name": first.name, "input": custom_tools.input_of(arguments)}
+        else:
+            kind, called = "function", {"name": first.name, "arguments": arguments}
+        return {"index": first.index, "id": first.id, "type": kind, kind: called}
 
-def _call_parts(calls: Sequence[pb.ToolCallDelta]) -> list[Json]:
-    """One entry for each call: OpenAI's SDK takes the entries of a choice's first list for separate calls."""
-    parts: dict[int, Json] = {}
-    for call in calls:
-        part = parts.setdefault(call.index, {"index": call.index, "function": {"arguments": []}})
-        if call.id:
-            part |= {"id": call.id, "type": "function"}
-            part["function"]["name"] = call.name
-        part["function"]["arguments"].append(call.arguments)
-    for part in parts.values():
-        part["function"]["arguments"] = "".join(part["function"]["arguments"])
-    return list(parts.values())
-
-
-def _entry(logprob: pb.Logprob) -> Json:
-    return {
-        "id": logprob.token,
-        "token": logprob.piece.decode(errors="backslashreplace"),
-        "logprob": _value(logprob),
-        "bytes": [] if logprob.control else list(logprob.piece),
-    }
+    def logprobs(self, delta: pb.Delta) -> Json | None:
+        return {"content": list(map(logprobs.as_logprobs, delta.logprobs)), "refusal": None} if delta.logprobs else None
 
 
 class TextShape:
@@ -89,23 +83,44 @@ class TextShape:
     opening: ClassVar[Json | None] = None
     nothing: ClassVar[Json] = {"text": ""}
 
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._characters = 0
+    def __init__(self, echo: str | None, n_top: int | None) -> None:
+        """`echo` is the prompt's text if it is to be repeated, and `n_top` the request's `logprobs`."""
+        self._echo, self._unsent_echo, self._n_top = echo, echo or "", n_top
+        self._prompt_decoder, self._decoder = (codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2))
+        self._prompt_characters, self._characters = 0, len(self._unsent_echo)
+        self._has_prompt_logprobs = False
 
     def whole(self, choice: pb.Delta) -> Json:
-        return {"text": choice.text}
+        return self.part(choice)
 
     def part(self, delta: pb.Delta) -> Json:
-        return {"text": delta.text}
+        text, self._unsent_echo = self._unsent_echo + delta.text, ""
+        return {"text": text}
 
-    def logprobs(self, entries: Sequence[pb.TokenLogprobs]) -> Json:
-        return {
+    def logprobs(self, delta: pb.Delta) -> Json | None:
+        prompt = [] if self._echo is None else delta.prompt_logprobs
+        if self._n_top is None or not (entries := [*prompt, *delta.logprobs]):
+            return None
+        offsets = [self._prompt_offset(entry.chosen) for entry in prompt]
+        told: Json = {
             "tokens": [_spelling(entry.chosen) for entry in entries],
-            "token_logprobs": [_value(entry.chosen) for entry in entries],
-            "top_logprobs": [_alternatives(entry) for entry in entries],
-            "text_offset": [self._offset(entry.chosen) for entry in entries],
+            "token_logprobs": [logprobs.value(entry.chosen) for entry in entries],
+            "top_logprobs": [_alternatives(entry, self._n_top) for entry in entries],
+            "text_offset": offsets + [self._offset(entry.chosen) for entry in delta.logprobs],
         }
+        if prompt and not self._has_prompt_logprobs:
+            self._has_prompt_logprobs = True
+            told["token_logprobs"][0] = told["top_logprobs"][0] = None  # nothing predicts the first token
+        return told
+
+    def _prompt_offset(self, token: pb.Logprob) -> int:
+        """Where a token of the prompt starts in its text, which lacks a BOS or a space that the tokenizer added."""
+        offset, text = self._prompt_characters, self._prompt_decoder.decode(token.piece)
+        for form in (text, text.removeprefix(" ")):
+            if self._echo and self._echo.startswith(form, offset):
+                self._prompt_characters += len(form)
+                break
+        return offset
 
     def _offset(self, token: pb.Logprob) -> int:
         """The offset of the character that holds the token's first byte."""
@@ -118,11 +133,11 @@ class TextShape:
         return offset
 
 
-def _alternatives(entry: pb.TokenLogprobs) -> dict[str, float]:
+def _alternatives(entry: pb.TokenLogprobs, n_top: int) -> dict[str, float]:
     """The likeliest tokens and the chosen one, as at OpenAI. Of two that are spelled alike, the likelier stays."""
     values: dict[str, float] = {}
-    for other in (*entry.top, entry.chosen):
-        values.setdefault(_spelling(other), _value(other))
+    for other in (*entry.top[:n_top], entry.chosen):
+        values.setdefault(_spelling(other), logprobs.value(other))
     return values
 
 

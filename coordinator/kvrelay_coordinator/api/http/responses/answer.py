@@ -93,9 +93,17 @@ class ResponseAnswer(Envelope):
     async def events(self) -> AsyncGenerator[str, None]:
         yield self.opening()
         async for events in self._blocks.told_by(self):
+            if self._request.call.timings_per_token and self._blocks.n_tokens:
+                events = [event | {"timings": self._blocks.watch.timings(self._blocks.last)} for event in events]
             yield self.spell(events)
         response = self._finished()
-        yield self.spell([{"type": f"response.{response['status']}", "response": response}])
+        yield self.spell(
+            [{"type": f"response.{response['status']}", "response": response, "timings": response["timings"]}]
+        )
+
+    def progressed(self, report: Json) -> Iterator[Json]:
+        if self._request.call.return_progress:
+            yield {"type": "response.in_progress", "response": self.response("in_progress"), "prompt_progress": report}
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, done=False)}
@@ -118,7 +126,7 @@ class ResponseAnswer(Envelope):
 
     def _form(self, block: Block) -> str:
         if block.kind == "call":
-            return "custom_tool_call" if block.name in self._request.custom_tools else "function_call"
+            return "custom_tool_call" if block.name in self._request.call.custom_tools else "function_call"
         if block.kind == "reasoning":
             return "summary_text" if self._request.summarizes else "reasoning_text"
         return "output_text"
@@ -174,5 +182,5 @@ class ResponseAnswer(Envelope):
                 "output_tokens_details": {"reasoning_tokens": blocks.reasoning_tokens},
                 "total_tokens": blocks.prompt_tokens + blocks.n_tokens,
             },
-            "kvrelay": blocks.trace(),
+            **blocks.ending(),
         }

@@ -3,10 +3,12 @@
 import base64
 from typing import Literal
 
+from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http.custom_tools import InputFormat
 from kvrelay_coordinator.api.http.fields import (
     Content,
+    Flag,
     Model,
     Objects,
     ObjectText,
@@ -15,7 +17,7 @@ from kvrelay_coordinator.api.http.fields import (
     invalid,
     not_supported,
 )
-from kvrelay_coordinator.api.http.translation import Part
+from kvrelay_coordinator.api.http.translation import Part, left_out
 
 _SEAL = "kvrelay:"
 
@@ -40,6 +42,7 @@ class Tool(Typed):
     """A tool that is built into OpenAI's servers, unless a subclass knows its type."""
 
     type: str
+    defer_loading: Flag = False
 
 
 class FunctionTool(Tool):
@@ -47,6 +50,7 @@ class FunctionTool(Tool):
     name: str
     description: str = ""
     parameters: ObjectText = ""
+    strict: Flag = False
 
 
 class CustomTool(Tool):
@@ -70,6 +74,13 @@ class Block(Typed):
     def part(self, origin: str) -> Part:
         raise not_supported(f"{origin}.type", self.type)
 
+    def in_result(self, origin: str) -> Part:
+        """As `part`, but never an error: an agent would send the same result again with every turn."""
+        try:
+            return self.part(origin)
+        except InvalidRequestError:
+            return left_out(f"A block of type {self.type[:40]}")
+
 
 class _Text(Block):
     kinds = ("input_text", "output_text", "text")
@@ -89,9 +100,11 @@ class _Refusal(Block):
 
 class _Image(Block):
     kinds = ("input_image",)
-    image_url: str
+    image_url: str | None = None
 
     def part(self, origin: str) -> Part:
+        if self.image_url is None:
+            raise invalid(f"{origin}.image_url", "is missing")
         return pb.ContentPart(image_url=self.image_url)
 
 
@@ -132,13 +145,13 @@ class Reasoning(Item):
 class FunctionCall(Item, ToolName):
     kinds = ("function_call",)
     call_id: str
-    arguments: str
+    arguments: str = ""
 
 
 class CustomCall(Item, ToolName):
     kinds = ("custom_tool_call",)
     call_id: str
-    input: str
+    input: str = ""
 
 
 class Output(Item):

@@ -100,7 +100,6 @@ class ResponseCall:
     echoed: Json
     # By the name that the model uses.
     tools: dict[str, items.ToolName]
-    custom_tools: set[str]
     summarizes: bool
     seals: bool
 
@@ -112,7 +111,7 @@ class _Reader:
         unsupported.refuse(values, unsupported.IN_RESPONSES)
         self.body, self.chat = body, chat = _Conversation.read(values), Translation(values)
         self.tools: dict[str, items.ToolName] = {}
-        self.custom_tools: set[str] = set()
+        self._has_begun = False
         if "message.output_text.logprobs" in body.include:
             raise invalid("include", "cannot have logprobs: use /v1/chat/completions")
         if values.get("input") is None and not body.instructions:
@@ -122,22 +121,25 @@ class _Reader:
         chat.names["messages"] = "input"
         chat.set("reasoning_effort", body.reasoning.effort, "reasoning.effort")
         chat.set("parallel_tool_calls", body.parallel_tool_calls, "parallel_tool_calls")
-        self._allowed = self._read_tool_choice(body.tool_choice)
         self._read_tools("tools", body.tools)
         if body.instructions:
             chat.say("instructions", Turn("system", [body.instructions]))
         for origin, item in placed("input", body.input):
             self._read_item("input" if isinstance(values["input"], str) else origin, item)
+        self._read_tool_choice(body.tool_choice)
 
-    def _read_tool_choice(self, choice: _ToolChoice) -> set[str] | None:
-        """Returns the tools that it allows, if not all."""
+    def _read_tool_choice(self, choice: _ToolChoice) -> None:
         if choice.type in ("function", "custom"):
-            self.chat.require_tool(choice.name and choice.for_model)
-        elif choice.type in ("mode", "allowed_tools"):
+            self.chat.require_tool(choice.for_model if choice.name else "")
+        elif choice.type == "allowed_tools":
+            given = {tool.for_model for tool in choice.tools}
+            self.chat.allow_tools(
+                choice.mode, {name for name, tool in self.tools.items() if {name, tool.namespace} & given}
+            )
+        elif choice.type == "mode":
             self.chat.choose_tools(choice.mode)
         else:
             raise not_supported("tool_choice.type", choice.type, "kvrelay has no built-in tools")
-        return {tool.for_model for tool in choice.tools} if choice.type == "allowed_tools" else None
 
     def _read_tools(self, field: str, tools: list[items.Tool], namespace: str | None = None) -> None:
         for origin, tool in placed(field, tools):
@@ -149,19 +151,28 @@ class _Reader:
                 self.chat.leave_out(origin, tool.type)
 
     def _offer(self, origin: str, tool: items.FunctionTool | items.CustomTool, name: items.ToolName) -> None:
-        if self._allowed is not None and self._allowed.isdisjoint((name.for_model, name.namespace)):
-            return
+        chat, is_custom = self.chat, isinstance(tool, items.CustomTool)
         self.tools[name.for_model] = name
         if isinstance(tool, items.CustomTool):
-            self.custom_tools.add(name.for_model)
             offered = custom_tools.as_function(name.for_model, tool.description, tool.format)
         else:
-            self.custom_tools.discard(name.for_model)
-            offered = pb.Tool(name=name.for_model, description=tool.description, parameters_json=tool.parameters)
-        self.chat.offer(origin, offered, replaces=origin.startswith("input"))
+            offered = pb.Tool(
+                name=name.for_model, description=tool.description, parameters_json=tool.parameters, strict=tool.strict
+            )
+        if not origin.startswith("input"):
+            offered.deferred = tool.defer_loading
+            chat.offer(origin, offered, is_custom=is_custom)
+        elif self._has_begun:
+            reference = chat.add(origin, offered, is_custom=is_custom)
+            turn = chat.turns[-1] if chat.turns[-1].role == "system" else chat.say(origin, Turn("system"))
+            turn.parts.append(reference)
+        else:
+            chat.offer(origin, offered, is_custom=is_custom, replaces=True)
 
     def _read_item(self, origin: str, item: items.Item) -> None:
         chat = self.chat
+        # Tools that come before the first question or answer are listed at the start, as those in `tools` are.
+        self._has_begun |= bool(chat.turns) and chat.turns[-1].role not in ("system", "developer")
         match item:
             case items.Message():
                 parts = [block.part(place) for place, block in placed(f"{origin}.content", item.content)]
@@ -174,7 +185,7 @@ class _Reader:
             case items.CustomCall():
                 chat.call_tool(origin, item.call_id, item.for_model, custom_tools.as_arguments(item.input))
             case items.Output():
-                parts = [block.part(place) for place, block in placed(f"{origin}.output", item.output)]
+                parts = [block.in_result(place) for place, block in placed(f"{origin}.output", item.output)]
                 chat.say(origin, Turn("tool", parts, call_id=item.call_id))
             case items.MoreTools():
                 self._read_tools(f"{origin}.tools", item.tools)
@@ -193,7 +204,6 @@ def translate(values: Json) -> Translation:
 def call(values: Json) -> ResponseCall:
     reader = _Reader(values)
     made = reader.chat.call(_Parameters)
-    made.request.progress = False
     echoed = {name: usual if values.get(name) is None else values[name] for name, usual in _ECHOED.items()}
     for name, value in echoed.items():
         try:
@@ -201,4 +211,4 @@ def call(values: Json) -> ResponseCall:
         except ValueError:
             raise invalid(name, "has a number that is not finite") from None
     summarizes, seals = reader.body.reasoning.summary != "none", "reasoning.encrypted_content" in reader.body.include
-    return ResponseCall(made, echoed, reader.tools, reader.custom_tools, summarizes=summarizes, seals=seals)
+    return ResponseCall(made, echoed, reader.tools, summarizes=summarizes, seals=seals)

@@ -1,0 +1,46 @@
+"""What every generating route does between reading its request and spelling its answer."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from starlette.responses import Response
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_coordinator.api import defaults
+from kvrelay_coordinator.api.http.exchange import Exchange, Stream, json_response
+from kvrelay_coordinator.api.http.parameters import Call, renaming
+from kvrelay_coordinator.api.http.translation import Translation
+from kvrelay_coordinator.observe.record import Record
+from kvrelay_coordinator.requests.relay import Generation, Relay
+
+
+class Answer(Stream, Protocol):
+    """A generation as one API spells it, streamed or whole."""
+
+    async def whole(self) -> object: ...
+
+
+@asynccontextmanager
+async def admitted(relay: Relay, exchange: Exchange, record: Record, call: Call) -> AsyncIterator[Generation]:
+    """Runs a call for the length of the block. Errors name their fields as the client did."""
+    defaults.fill_in(call.request, relay.config)
+    with renaming(call.names):
+        async with relay.generate(call.request, record) as generation:
+            exchange.upload.release()
+            yield generation
+
+
+async def send(exchange: Exchange, call: Call, answer: Answer) -> Response | None:
+    """Streams the answer, or returns it whole."""
+    if not call.stream:
+        return json_response(await answer.whole())
+    await exchange.stream(answer)
+    return None
+
+
+async def tokenize(relay: Relay, chat: Translation, *, with_text: bool = False) -> pb.TokenizeResponse:
+    request = chat.tokenizing()
+    request.with_text = with_text
+    with renaming(chat.names):
+        return await relay.tokenize(request)
