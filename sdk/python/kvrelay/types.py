@@ -81,6 +81,8 @@ class Trace:
     images_encoded: int
     mixed_weights: bool
     loosened: list[str] = field(default_factory=list)
+    max_produced_gap_ms: float = 0.0
+    moves: int = 0
 
 
 @dataclass(frozen=True)
@@ -337,6 +339,7 @@ class Status:
     handoffs: int
     fallbacks: dict[str, int]
     links: list[Link] = field(default_factory=list)
+    moves: int = 0
 
 
 @dataclass(frozen=True)
@@ -361,3 +364,4 @@ class LoadedState:
     worker: str
     n_tokens: int
     state_bytes: int
+    rebuilt: bool = False
