@@ -50,7 +50,7 @@ class Definitions:
         if json.dumps(schema, ensure_ascii=False) in text:
             return {}
         tagger = _Tagger()
-        tagged_text = self._render(tagger.schema(schema, None)) or ""
+        tagged_text = self._render(tagger.schema(schema, None, is_root=True)) or ""
         # With tags the names are other names, so a difference means that the template goes by a parameter's name.
         if len(_TAG.sub("", tagged_text)) != len(text):
             return schema
@@ -77,12 +77,12 @@ class _Tagger:
         # For each tag, the tool's parameter in which it stands; None outside the parameters.
         self.owners: list[str | None] = []
 
-    def schema(self, node: Any, owner: str | None) -> Any:
+    def schema(self, node: Any, owner: str | None, *, is_root: bool = False) -> Any:
         if isinstance(node, list):
             return [self.schema(item, owner) for item in node]
         if not isinstance(node, dict):
             return node
-        is_root, copy = not self.owners and owner is None, dict(node)
+        copy = dict(node)
         if isinstance(properties := node.get("properties"), dict):
             owners = {name: name if is_root else owner for name in properties}
             names = {name: self._text(name, owners[name]) for name in properties}
