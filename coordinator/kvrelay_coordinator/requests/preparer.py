@@ -87,8 +87,6 @@ class Preparer:
         """Chooses the weights that serve a request for the model."""
         return await self.wait_for(lambda: self._fleet.catalog.bind(model, weights), model)
 
-    pin = bind
-
     async def prepare(self, binding: Binding, request: wpb.PrepareRequest) -> Prepared:
         """Has a worker turn the prompt into tokens. Cancelling this stops the worker's work."""
         files = await self._load_images(binding, request)

@@ -14,6 +14,9 @@ class Inline(Helpers):
     def __init__(self, state: Any) -> None:
         self._state = state
 
+    async def share(self, function: Callable[[Any], None]) -> None:
+        return
+
     async def run(self, function: Callable[..., Any], *arguments: Any, expected_s: float = 0.0) -> Any:
         def call() -> Any:
             with _LOCK:

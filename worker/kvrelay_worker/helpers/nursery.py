@@ -68,6 +68,12 @@ class Nursery:
             except (EOFError, OSError):
                 raise ModelError("the process that loads the model's tokenizer and chat template crashed") from None
 
+    def extend(self, function: Callable[[Any], None]) -> None:
+        """Calls `function(state)` for the helpers to come. If that fails, each of them meets the failure itself."""
+        with self._lock, suppress(Exception):
+            self._control.send(("extend", function))
+            self._receive()
+
     def fork(self) -> Helper:
         with self._lock:
             try:

@@ -51,6 +51,7 @@ class Helpers:
         self._lock = threading.Lock()
         # Each with the time of its last call. The last one, whose caches are warm, is used first.
         self._idle: list[tuple[Helper, float]] = []
+        self._shared: dict[Callable[[Any], None], asyncio.Future[None]] = {}
 
     def start_loading(self, paths: Sequence[Path], load: Load) -> None:
         """Has `load(paths)` make the helpers' state, in another process, while this one goes on."""
@@ -59,6 +60,21 @@ class Helpers:
     def finish_loading(self) -> None:
         """Blocks until the state is loaded, and raises what loading it raised."""
         self._nursery.finish_loading()
+        self._shared.clear()
+        self._end_idle()
+
+    async def share(self, function: Callable[[Any], None]) -> None:
+        """Has `function(state)` fill a costly cache once, before helpers are forked, rather than in each of them."""
+
+        def extend() -> None:
+            self._nursery.extend(function)
+            self._end_idle()
+
+        if function not in self._shared:
+            self._shared[function] = asyncio.ensure_future(asyncio.to_thread(extend))
+        await asyncio.shield(self._shared[function])
+
+    def _end_idle(self) -> None:
         with self._lock:
             outdated, self._idle = self._idle, []
         for helper, _ in outdated:

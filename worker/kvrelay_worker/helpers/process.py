@@ -82,6 +82,10 @@ def _obey(worker: Connection) -> None:
                 # Or a helper's first collection would copy every page that holds an object.
                 gc.freeze()
                 worker.send(Reply(error=loaded.error))
+            case ("extend", function):
+                extended = _attempt(function, state)
+                gc.freeze()
+                worker.send(extended)
             case ("fork",):
                 with Connection(recv_handle(worker)) as caller:
                     if not (pid := os.fork()):

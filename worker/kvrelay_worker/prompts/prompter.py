@@ -49,7 +49,7 @@ class Prompter:
             return None
 
     def warm(self) -> None:
-        """Builds now what the first request with a grammar would wait for."""
+        """Builds the tables that grammars need, which takes seconds for a large vocabulary."""
         self.grammars.warm()
 
     def prepare(self, request: wpb.PrepareRequest, images: Sequence[Sequence[int]] = ()) -> wpb.PrepareResponse:

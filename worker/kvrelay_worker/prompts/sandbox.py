@@ -4,6 +4,7 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,8 +12,9 @@ import jinja2.ext
 from jinja2.exceptions import SecurityError
 from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
+from jinja2.utils import Namespace
 
 from kvrelay_worker.prompts.limits import MAX_PROMPT_CHARS
 
@@ -96,13 +98,22 @@ class _Sandbox(SandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja arrives at the same by way of an exception, which is most of the time of a long chat.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        # The sandbox's checks of these plain cases would be most of the time that a long chat takes.
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        is_plain = kind in (dict, Namespace, LoopContext) and not attribute.startswith("_")
+        if is_plain and (value := getattr(obj, attribute, None)) is not None:
+            return value
         return super().getattr(obj, attribute)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
+
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner = getattr(callee, "__self__", None)
+        owner = callee.__self__ if type(callee) is BuiltinMethodType else None
         changes = isinstance(owner, list | dict) and modifies_known_mutable(owner, callee.__name__)
         if changes and id(owner) in context[_GIVEN].ids:
             raise SecurityError(f"it is unsafe to call {callee.__name__} on a value that the template was given")

@@ -32,11 +32,9 @@ class PrompterMaker:
         return self._make(weights.vocabulary, _recommended(weights))
 
     def load(self, paths: list[Path]) -> Prompter:
-        """Makes the Prompter that helper processes share. What it builds now, none of them has to build again."""
+        """Makes the Prompter that helper processes share, from the model's files."""
         vocabulary = Vocabulary.load_alone(paths)
-        prompter = self._make(vocabulary, _recommended(vocabulary))
-        prompter.warm()
-        return prompter
+        return self._make(vocabulary, _recommended(vocabulary))
 
     def _make(self, vocabulary: Vocabulary, sampling: pb.Sampling) -> Prompter:
         sampling.MergeFrom(self.defaults.sampling)

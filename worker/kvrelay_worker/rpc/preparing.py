@@ -98,6 +98,7 @@ async def _prepare(helpers: Helpers, request: wpb.PrepareRequest, images: Sequen
         expected_s = _LONG_RUN_S
     if request.prompt.chat.tools or request.constraint.WhichOneof("kind"):
         expected_s += _GRAMMAR_S
+        await helpers.share(Prompter.warm)
     field = "messages" if request.prompt.HasField("chat") else "prompt"
     return await _run(helpers, _prepare_in_helper, (data, images), expected_s, field)
 
