@@ -18,7 +18,6 @@ from kvrelay_worker.engine.context import Patch
 from kvrelay_worker.engine.projector import Pixels, Projector, Tiling
 from kvrelay_worker.errors import EngineError
 from kvrelay_worker.helpers import HelperEndedError, Helpers
-from kvrelay_worker.helpers.inline import Inline
 from kvrelay_worker.images.files import Header, ImageError, read_header, read_pixels
 
 T = TypeVar("T")
@@ -68,8 +67,8 @@ class Vision:
     Its methods are for the event loop. `estimate` and `tokens` raise ImageError.
     """
 
-    def __init__(self, projector: Projector, helpers: Helpers | None = None) -> None:
-        self.name, self._projector, self._helpers = projector.name, projector, helpers or Inline(None)
+    def __init__(self, projector: Projector, helpers: Helpers) -> None:
+        self.name, self._projector, self._helpers = projector.name, projector, helpers
         # The images that have been decoded once, by their hash.
         self._known: OrderedDict[bytes, Estimate] = OrderedDict()
         self._encoder = ThreadPoolExecutor(1, "projector")

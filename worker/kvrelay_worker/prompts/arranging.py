@@ -27,10 +27,12 @@ class Degree(IntEnum):
 
     # Only what the template is known not to take is changed.
     LEAST = 0
-    # It has the shape that every template is written for: see `turns.tidied` and `turns.alternating`.
+    # The user speaks first, every call has its result, and no reply is empty.
     TIDY = 1
+    # User and assistant take turns as well, which is the shape that every template is written for.
+    ALTERNATING = 2
     # Calls and results are ordinary text as well.
-    PLAIN = 2
+    PLAIN = 3
 
 
 class _Plan(NamedTuple):
@@ -103,7 +105,7 @@ class Arranger:
             messages = turns.with_single_calls(messages)
         if dialect.short_ids:
             messages = list(map(turns.with_short_ids, messages))
-        if dialect.alternates or plan.degree >= Degree.TIDY:
+        if dialect.alternates or plan.degree >= Degree.ALTERNATING:
             messages = turns.alternating(messages, joins_remarks=dialect.shows_remark and not plan.apart)
         last_user = next((index for index, message in enumerate(messages) if _LAST_USER in message), None)
         if last_user is not None:
@@ -114,9 +116,10 @@ class Arranger:
         """Moves what the assistant said with a call to where the template prints it, before the call's result."""
         placed: list[Message] = []
         for index, message in enumerate(messages):
-            is_remark = "tool_calls" in message and message["content"].strip()
-            if not is_remark or (self._dialect.shows_remark and index not in apart):
+            if "tool_calls" not in message or (self._dialect.shows_remark and index not in apart):
                 placed.append(message)
+            elif not message["content"].strip():
+                placed.append(message | {"content": ""})
             elif self._dialect.shows_thought and index not in apart:
                 placed.append(turns.with_remark_as_thought(message))
             else:

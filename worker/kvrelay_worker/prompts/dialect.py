@@ -36,7 +36,7 @@ class Dialect:
     one_call: bool
     # It prints the reasoning that led to a call, at least until the user speaks again.
     shows_thought: bool
-    # What the assistant said with a call is printed, before the call's result and beside any reasoning.
+    # What the assistant said with a call is printed before the call's result, along with the call and any reasoning.
     shows_remark: bool
     # The values of `reasoning_effort` that it does not refuse, and whether they change anything.
     efforts: tuple[str, ...]
@@ -75,7 +75,7 @@ def detect(template: Template) -> Dialect:
 
     called = with_tool(*_exchange("first"))
     alternates = bool(plain(_USER)) and not plain(_USER, _USER)
-    remarked = with_tool(*_exchange("first", content=_SAID, reasoning_content=_THOUGHT))
+    remarked = with_tool(*_exchange("probe-value", content=_SAID, reasoning_content=_THOUGHT)).partition(_RESULT)[0]
     by_effort = {effort: plain(_USER, reasoning_effort=effort) for effort in EFFORTS}
     return Dialect(
         lists_tools=_NOTE in with_tool(_USER),
@@ -90,7 +90,7 @@ def detect(template: Template) -> Dialect:
         short_ids=bool(called) and not with_tool(*_exchange("first", call_id=f"call_{SHORT_ID}")),
         one_call="probe-second" not in with_tool(*_exchange("first", "probe-second")),
         shows_thought=_THOUGHT in with_tool(*_exchange("first", reasoning_content=_THOUGHT)),
-        shows_remark=_SAID in remarked.partition(_RESULT)[0],
+        shows_remark=_SAID in remarked and "probe-value" in remarked,
         efforts=tuple(effort for effort, text in by_effort.items() if text),
         reads_effort=len(set(filter(None, by_effort.values()))) > 1,
         no_tools=no_tools,

@@ -35,6 +35,8 @@ class _Spelling:
     # A message that has only calls must have None for its content.
     null_content: bool = False
     reasoning_key: str = _REASONING_KEYS[0]
+    # Every reply must have that key, if only with an empty text.
+    always_reasoning: bool = False
 
 
 class Template:
@@ -91,6 +93,7 @@ class Template:
         if self._spelling.roles_with_parts:
             self._spelling = replace(self._spelling, roles_with_parts=everyone)
             self._settle([[_USER, answer | {"content": _PROBE}, _USER]], [], [{"roles_with_parts": ("user",)}])
+        self._settle([[_USER, answer | {"content": _PROBE}, _USER]], [], [{"always_reasoning": True}])
         as_text, null = {"arguments_as_text": True}, {"null_content": True}
         self._settle([[_USER, calling, result]], [_TOOL], [as_text, null, as_text | null])
         thought = {"reasoning_content": _PROBE}
@@ -118,8 +121,8 @@ class Template:
 
 def _spelled(message: dict[str, Any], spelling: _Spelling, part: dict[str, Any]) -> dict[str, Any]:
     message = dict(message)
-    if "reasoning_content" in message:
-        message[spelling.reasoning_key] = message.pop("reasoning_content")
+    if "reasoning_content" in message or (spelling.always_reasoning and message["role"] == "assistant"):
+        message[spelling.reasoning_key] = message.pop("reasoning_content", "")
     if spelling.arguments_as_text and "tool_calls" in message:
         message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
     if spelling.null_content and "tool_calls" in message and not message["content"]:

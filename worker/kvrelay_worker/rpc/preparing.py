@@ -9,7 +9,6 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.chats import ImagePart, images_in
 from kvrelay_common.runs import has_long_run
 from kvrelay_worker.helpers import HelperEndedError, Helpers
-from kvrelay_worker.helpers.inline import Inline
 from kvrelay_worker.images.files import ImageError
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.prompts import Prompter
@@ -26,12 +25,11 @@ _HUGE_PIXELS, _MAX_HUGE_PIXELS = 4096 * 4096, 1_000_000_000
 
 async def prepare(runtime: Runtime, request: wpb.PrepareRequest) -> wpb.PrepareResponse:
     """Answers Prepare. Cancelling it stops its work."""
-    helpers = getattr(runtime, "helpers", None) or Inline(getattr(runtime, "prompter", None))
     if not request.projector:
-        return await _prepare(helpers, request, ())
+        return await _prepare(runtime.helpers, request, ())
     if runtime.vision is None or runtime.vision.name != request.projector:
         raise UnavailableError("the worker now has another projector")
-    return await _prepare_with_images(helpers, runtime.vision, request)
+    return await _prepare_with_images(runtime.helpers, runtime.vision, request)
 
 
 async def prepare_inputs(
