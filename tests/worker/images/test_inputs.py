@@ -153,6 +153,33 @@ def test_a_bad_image_is_a_400_that_names_it(pair, hosts, url, message):
     assert hosts[1].paths == []
 
 
+def after_a_screenshot(*parts):
+    call = {"id": "a", "type": "function", "function": {"name": "screenshot", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": asking(*parts)[0]["content"]}
+    return [{"role": "user", "content": "Look"}, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+
+def test_an_unusable_image_in_a_tools_result_becomes_a_line_of_text(pair):
+    messages = after_a_screenshot(b"%PDF-1.7", PICTURE[:1000], PICTURE)
+    messages[-1]["content"].append({"type": "image_url", "image_url": {"url": "file:///a.png"}})
+    text = pair.client.apply_template(messages=messages)
+    assert (text.count("[An image was left out: it "), text.count("<__media__>")) == (3, 1)
+    answer = pair.client.generate(messages=messages, **CHECKED)
+    prompt = pair.client.tokenize(messages=messages)
+    assert image_drift(pair.model, pair.mmproj, prompt, [PICTURE], answer) < TOLERANCE
+
+
+def test_images_that_cannot_fit_are_refused_before_any_is_decoded(pair):
+    # Decoding one of these would be another error, since they have only a header of that size.
+    with pytest.raises(ContextLengthError) as caught:
+        pair.client.generate(messages=asking(*(png_claiming(7000 + index, 8000) for index in range(200))))
+    assert caught.value.prompt_tokens > caught.value.context_tokens > 0
+    with pytest.raises(ContextLengthError):
+        pair.client.generate(messages=asking(png_claiming(70, 80), "a" * 200_000))
+    with pytest.raises(InvalidRequestError, match="above 1,000,000,000"):
+        pair.client.tokenize(messages=asking(*[png_claiming(8000, 8000)] * 16))
+
+
 def test_only_an_image_makes_cells(pair):
     prompt = pair.client.tokenize(messages=asking(PICTURE))
     with pytest.raises(InvalidRequestError, match="out of range"):
@@ -175,10 +202,13 @@ def test_images_that_no_allowed_worker_can_read_are_refused_at_once(rig, tiny, t
     assert (answer.trace.decode_evaluated, answer.trace.images_encoded) == (300, 0)
 
 
-def test_a_text_model_refuses_images(rig, tiny):
+def test_a_text_model_refuses_images_except_in_a_tools_result(rig, tiny):
     rig.worker(tiny(), "both")
+    client = rig.coordinator().client
     with pytest.raises(InvalidRequestError, match="takes no images"):
-        rig.coordinator().client.generate(messages=asking(PICTURE))
+        client.generate(messages=asking(PICTURE))
+    assert "An image was left out" in client.apply_template(messages=after_a_screenshot(PICTURE))
+    assert client.generate(messages=after_a_screenshot(PICTURE), max_tokens=1).tokens
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(1, 6)), max_size=8))

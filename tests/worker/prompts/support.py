@@ -41,6 +41,11 @@ def template(form, *, reasons=False):
     )
 
 
+def refusing(condition):
+    """The start of a template that fails if the condition holds for any message `m`."""
+    return "{% for m in messages %}{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
+
+
 def tool(name, schema=None):
     return pb.Tool(name=name, description="A tool", parameters_json=json.dumps(schema) if schema else "")
 

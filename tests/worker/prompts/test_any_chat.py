@@ -11,7 +11,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_worker.engine import builtin_templates
 from kvrelay_worker.prompts import Prompter
-from worker.prompts.support import template, tool, user
+from worker.prompts.support import refusing, template, tool, user
 
 # They turn a text into a prompt for speech or music, with functions and formats of their own.
 NOT_FOR_CHATS = {
@@ -21,12 +21,6 @@ NOT_FOR_CHATS = {
     "n4ze3m-tiny-voca-tts",
 }
 TOOLS = [tool("look", {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]})]
-
-
-def refusing(condition):
-    return "{% for m in messages %}{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
-
-
 NATIVE = template("hermes")
 # The ways in which real templates are particular.
 PARTICULAR = {

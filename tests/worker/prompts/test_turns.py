@@ -1,17 +1,19 @@
 """A conversation as agents send it is rearranged for templates that would refuse it, or garble it."""
 
+import json
+import re
+
 import pytest
 
 from kvrelay.errors import InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_chaos.tiny_models import CHAT_TEMPLATE
 from kvrelay_worker.prompts import Prompter
-from worker.prompts.support import chat, template, tool, user
+from worker.prompts.support import accepts, chat, refusing, template, tool, user
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-
-
-def refusing(condition):
-    return "{% for m in messages %}{% if " + condition + " %}{{ raise_exception('no') }}{% endif %}{% endfor %}"
+ALTERNATING = refusing("(m.role == 'user') != (loop.index0 % 2 == 0)")
+NEEDS_A_USER = refusing("loop.last and 'user' not in messages | map(attribute='role')")
 
 
 def says(role, content):
@@ -32,7 +34,7 @@ def exchange(call_id):
     [
         ("", "<system>A\n\nB<user>C<system>D<assistant>E<user>F"),
         (refusing("m.role == 'system' and not loop.first"), "<system>A\n\nB<user>C<user>D<assistant>E<user>F"),
-        (refusing("(m.role == 'user') != (loop.index0 % 2 == 0)"), "<user>A\n\nB\n\nC\n\nD<assistant>E<user>F"),
+        (ALTERNATING, "<user>A\n\nB\n\nC\n\nD<assistant>E<user>F"),
     ],
 )
 def test_instructions_go_where_the_template_takes_them(vocabulary, guard, expected):
@@ -72,3 +74,43 @@ def test_parts_are_text_or_refused(vocabulary):
         with pytest.raises(InvalidRequestError, match="takes no images") as caught:
             chat(Prompter(vocabulary, CHAT_TEMPLATE), [user("a"), {"role": "user", "parts": [part]}])
         assert caught.value.field == "messages[1]"
+
+
+@pytest.mark.parametrize(
+    ("guard", "messages", "expected"),
+    [
+        (ALTERNATING, [says("assistant", "Welcome"), user("Hi")], "<user>Go ahead.<assistant>Welcome<user>Hi"),
+        (NEEDS_A_USER, [says("system", "Report")], "<system>Report<user>Go ahead."),
+        (refusing("not m.content"), [user("A"), says("assistant", ""), user("B")], "<user>A<user>B"),
+    ],
+)
+def test_a_turn_that_the_template_misses_is_filled_and_an_empty_one_dropped(vocabulary, guard, messages, expected):
+    assert rendered(vocabulary, guard + PLAIN, messages) == expected
+    # A template that takes the chat gets it as it is.
+    assert rendered(vocabulary, PLAIN, messages) == "".join(f"<{m['role']}>{m['content']}" for m in messages)
+
+
+def test_a_template_that_prints_one_call_gets_each_with_its_own_result(vocabulary):
+    source = template("hermes").replace("in m.tool_calls", "in (m.tool_calls or [])[:1]")
+    calls = [{"id": name, "name": "f", "arguments": json.dumps({"key": f"call-{name}"})} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"result-{name}"} for name in "ba"]
+    text = rendered(vocabulary, source, [user("Hi"), {"role": "assistant", "tool_calls": calls}, *results])
+    assert re.findall(r"(?:call|result)-.", text) == ["call-a", "result-a", "call-b", "result-b"]
+
+
+def test_a_deferred_tool_is_defined_where_it_is_first_referenced(vocabulary):
+    prompter = Prompter(vocabulary, template("hermes"))
+    search, found = tool("f"), tool("found", {"type": "object", "properties": {"secret": {"const": 1}}})
+    found.deferred = True
+    *asked, result = exchange("a")
+    referring = {"role": "tool", "tool_call_id": "a", "parts": [{"tool_reference": "found"}] * 2}
+    before = chat(prompter, asked[:1], tools=[search])
+    hidden = chat(prompter, [*asked, result], tools=[found, search])
+    shown = chat(prompter, [*asked, referring], tools=[found, search])
+    assert shown.tokens[: len(before.tokens)] == before.tokens
+    assert [vocabulary.detokenize(each.tokens).count("secret") for each in (hidden, shown)] == [0, 1]
+    call = '<tool_call>\n{"name": "found", "arguments": {"secret": 1}}\n</tool_call>'
+    assert [accepts(prompter, vocabulary, each, call) for each in (hidden, shown)] == [False, True]
+    # One that is asked for by name has to be shown somewhere.
+    named = chat(prompter, tools=[found, search], tool_choice=pb.TOOL_CHOICE_REQUIRED, tool_name="found")
+    assert "secret" in vocabulary.detokenize(named.tokens)

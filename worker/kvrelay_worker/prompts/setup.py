@@ -64,7 +64,7 @@ def _shown(value: object) -> str:
 
 
 def _defaults(config: AnswerConfig) -> Defaults:
-    sampling = pb.Sampling()
+    sampling = pb.Sampling(samplers=config.samplers)
     for name in SAMPLING_RANGES:
         if (value := getattr(config, name)) is not None:
             try:
