@@ -13,7 +13,7 @@ def rewritten(model, path, changes):
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name not in ("general.architecture", *changes):
             writer.add_key_value(name, field.contents(), *field.types)
-    adders = {str: writer.add_string, list: writer.add_array, int: writer.add_uint32}
+    adders = {str: writer.add_string, list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}
     for name, value in changes.items():
         if value is not None:
             adders[type(value)](name, value)

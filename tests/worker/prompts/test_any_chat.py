@@ -135,7 +135,8 @@ def unseen(prompter):
 def test_what_a_template_hides_of_a_schema_goes_into_the_description(vocabulary):
     signatures = (
         "{% for t in tools %}{{ t.function.description }}({% for name, p in t.function.parameters.properties.items() "
-        "if name not in ('type', 'description') %}{{ name + ': ' + p.type }} {{ p.description }}{% endfor %}){% endfor %}"
+        "if name not in ('type', 'description') %}{{ name + ': ' + p.type }} {{ p.description }}"
+        "{% endfor %}){% endfor %}"
     )
     prompter = Prompter(vocabulary, NATIVE.replace("{{ tools | tojson }}", signatures))
     assert unseen(prompter) == []

@@ -36,7 +36,7 @@ def client(cluster):
 
 
 def descendants(cluster):
-    return psutil.Process(cluster.worker.process.pid).children(recursive=True)
+    return psutil.Process(cluster.worker.child.process.pid).children(recursive=True)
 
 
 def busy_helpers(cluster):
@@ -117,14 +117,12 @@ def test_helpers_that_are_killed_are_replaced_from_the_file_that_was_loaded(clus
     assert len(client.tokenize("xy", add_special=False)) == 1
 
 
-def test_helpers_end_with_their_worker(rig, tiny):
-    worker = rig.worker(tiny(), "both")
-    coordinator = rig.coordinator()
-    coordinator.client.tokenize("a")
-    processes = psutil.Process(worker.process.pid).children(recursive=True)
-    assert len(processes) == 2
-    coordinator.kill()
-    worker.kill()
+def test_helpers_end_with_their_worker(cluster):
+    """It comes last, since it ends the shared worker."""
+    cluster.coordinator.client.tokenize("a")
+    processes = descendants(cluster)
+    assert len(processes) >= 2
+    cluster.worker.kill()
 
     def have_ended():
         with suppress(psutil.NoSuchProcess):

@@ -105,7 +105,9 @@ def inputs(prompter, texts, most_tokens=64, **fields):
 
 
 def test_an_encoders_inputs_and_pairs_get_its_special_tokens(tmp_path, vocabulary_in):
-    vocabulary = vocabulary_in(tiny_models.write_encoder(tmp_path / "bert.gguf", ranks=True))
+    ends = {"tokenizer.ggml.add_eos_token": True, "tokenizer.ggml.add_sep_token": False}
+    model = tiny_models.write_encoder(tmp_path / "bert.gguf", ranks=True)
+    vocabulary = vocabulary_in(rewritten(model, tmp_path / "ranker.gguf", ends))
     prompter = Prompter(vocabulary, None)
     cls, a, b, sep = vocabulary.tokenize("[CLS]a b[SEP]", parse_special=True)
     assert inputs(prompter, ["a", "a b"]) == [[cls, a, sep], [cls, a, b, sep]]

@@ -10,7 +10,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts import dialect, rendering
-from kvrelay_worker.prompts.answer_setup import Answers, learn
+from kvrelay_worker.prompts.answers import Answers, learn
 from kvrelay_worker.prompts.arranging import Arranger
 from kvrelay_worker.prompts.conversation import Conversation, read_chat
 from kvrelay_worker.prompts.defaults import Defaults

@@ -8,7 +8,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.errors import ModelError
-from kvrelay_worker.prompts.answer_setup import Answers
+from kvrelay_worker.prompts.answers import Answers
 from kvrelay_worker.prompts.chats import Chats
 from kvrelay_worker.prompts.defaults import Defaults
 from kvrelay_worker.prompts.infill import infill_prompt

@@ -1,7 +1,7 @@
 """The calls that need a tokenizer, a template or an image decoder. Their work is done in helper processes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import inference_pb2 as pb
@@ -13,7 +13,6 @@ from kvrelay_worker.images.files import ImageError
 from kvrelay_worker.images.vision import Vision
 from kvrelay_worker.prompts import Prompter
 from kvrelay_worker.prompts.tokenizer import too_long
-from kvrelay_worker.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -23,7 +22,16 @@ _BYTE_S, _GRAMMAR_S, _LONG_RUN_S = 1e-6, 0.05, 2.0
 _HUGE_PIXELS, _MAX_HUGE_PIXELS = 4096 * 4096, 1_000_000_000
 
 
-async def prepare(runtime: Runtime, request: wpb.PrepareRequest) -> wpb.PrepareResponse:
+class _Model(Protocol):
+    """A loaded model of any kind."""
+
+    @property
+    def helpers(self) -> Helpers: ...
+    @property
+    def vision(self) -> Vision | None: ...
+
+
+async def prepare(runtime: _Model, request: wpb.PrepareRequest) -> wpb.PrepareResponse:
     """Answers Prepare. Cancelling it stops its work."""
     if not request.projector:
         return await _prepare(runtime.helpers, request, ())
