@@ -84,6 +84,7 @@ def show_answer(stream: Stream, bar: ProgressBar) -> None:
 
 
 def trace_report(trace: Trace, n_tokens: int) -> str:
+    """How a request was served, as a table."""
     rows: list[tuple[str, str]] = [("route", f"{trace.route} ({trace.route_reason}), {trace.attempts} attempt(s)")]
     rows.append(("prompt", f"{trace.prompt_tokens} tokens, {trace.cached_tokens} of them cached"))
     if trace.route == "remote":

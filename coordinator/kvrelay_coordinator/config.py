@@ -6,12 +6,10 @@ import click
 
 from kvrelay.errors import ConfigurationError
 from kvrelay_common.etcd_config import EtcdConfig
+from kvrelay_common.limits import MIN_RECENT_TOKENS
 from kvrelay_common.security import Security
 from kvrelay_common.settings import ADDRESS, ADDRESSES, SECONDS, Parsed, items_of, setting, topic
 from kvrelay_coordinator.core.placement.policies import POLICIES
-
-# The fewest tokens that a rotating window holds beside those that it keeps.
-MIN_RECENT_TOKENS = 16
 
 
 def _window(text: str) -> int:

@@ -67,6 +67,25 @@ def test_every_load_runs_against_a_url(rig, tiny, tmp_path):
     assert (result.exit_code, "a<b at http://" in result.stderr) == (1, True)
 
 
+@pytest.mark.optin
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("workload", "model", "figure"),
+    [
+        ("sampling", "wide-vocab", "top_p_worker_ms"),
+        ("state", "wide-state", "network_ratio"),
+        ("archive", "wide-state", "worst_gap_ms"),
+        ("urgent", "wide-state", "queued"),
+        ("slowed", "wide-state", "throughput_ratio"),
+    ],
+)
+def test_each_probe_of_a_synthetic_model_gives_its_figures(workload, model, figure):
+    small = ["--state-mib=64", "--prompt-tokens=128", "--output-tokens=16", "--repeats=1", "--json"]
+    line = ["bench", f"--workload={workload}", f"--model=synthetic:{model}", *small]
+    result = CliRunner().invoke(cli, line, catch_exceptions=False)
+    assert json.loads(result.stdout)[workload]["medians"]["kvrelay"][figure] > 0
+
+
 def test_check_passes_sound_handoffs_and_fails_a_wrong_page(pair):
     result = CliRunner().invoke(cli, ["check", "--family=qwen35", "--no-bench"], catch_exceptions=False)
     rows = [line.split() for line in result.stdout.splitlines() if line.startswith("qwen35")]

@@ -19,6 +19,7 @@ def _text(x: float, y: float, text: str, weight: str = "normal") -> str:
 
 
 def draw(loads: Mapping[str, Mapping[str, Any]]) -> str:
+    """The SVG of the results of `run_load`, by the loads' names."""
     parts, top = [], 24
     for load, result in loads.items():
         medians: dict[str, dict[str, float]] = result["medians"]

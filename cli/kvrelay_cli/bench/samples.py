@@ -40,6 +40,7 @@ class Sample:
 
 
 def good_share(samples: Sequence[Sample], first_token_limit_s: float) -> float:
+    """The share of the requests that count toward goodput."""
     return sum(sample.is_good(first_token_limit_s) for sample in samples) / len(samples)
 
 

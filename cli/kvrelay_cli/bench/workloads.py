@@ -30,6 +30,7 @@ def words(rng: random.Random, count: int) -> str:
 
 
 def asks(shape: Shape, seed: str) -> list[Ask]:
+    """The requests of one run."""
     rng = random.Random(seed)
     return [Ask(words(rng, shape.prompt_tokens), rng.randint(*shape.output_tokens)) for _ in range(shape.requests)]
 

@@ -61,6 +61,11 @@ def _factor(text: str) -> float:
     return factor
 
 
+def _trace_file(text: str) -> Path | None:
+    # KVRELAY_TRACE is also the variable of a switch, that of `generate --trace`.
+    return None if text.lower() in ("0", "1", "true", "false", "yes", "no", "on", "off") else Path(text)
+
+
 def _is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
@@ -141,7 +146,10 @@ _FACTOR = options.Parsed("x", _factor)
 @_load("--state-dir", "Keeps state's long prompt evaluated between runs.", type=click.Path(path_type=Path))
 @_load("--repeats", "Runs, of which the medians are shown.", type=click.IntRange(1), default=3)
 @_trace(
-    "--trace", "Recorded traffic: Mooncake's JSONL or Azure's CSV.", metavar="FILE", type=click.Path(path_type=Path)
+    "--trace",
+    "Recorded traffic: Mooncake's JSONL or Azure's CSV.",
+    metavar="FILE",
+    type=options.Parsed("file", _trace_file),
 )
 @_trace("--scale", "Multiplies the lengths of its prompts and answers.", type=_FACTOR, default="1")
 @_trace("--speedup", "Divides its times and delays.", type=_FACTOR, default="1")

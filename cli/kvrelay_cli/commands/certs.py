@@ -24,11 +24,11 @@ def _hosts(text: str) -> list[str]:
 
 
 def _write(path: Path, data: bytes, mode: int) -> None:
-    """Never half written, and never more readable than `mode`."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+    """Writes a file so that it is never half written, and never more readable than `mode`."""
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(data)
-    draft.replace(path)
+    scratch.replace(path)
 
 
 def _authority(out: Path, made: list[tuple[Path, str]]) -> Identity:

@@ -56,7 +56,7 @@ def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[
 
 
 def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, Any]]:
-    """The settings, and the flags, without any secret, that give them to the coordinator and to the workers."""
+    """Reads the security flags. Returns the settings, and the coordinator's and the workers' flags, less secrets."""
     if not given.keys() & {"tls_dir", "tls_ca", "front_cert"}:
         # With no authority to check it by, a certificate is for clients alone.
         given |= {"front_cert": given.pop("tls_cert", None), "front_key": given.pop("tls_key", None)}

@@ -58,6 +58,7 @@ def _compare(
 
 
 def _ask(client: Client, model: str, prompt: list[int], max_tokens: int, decode_worker: str | None) -> Completion:
+    """A greedy answer with logprobs, whose state comes from one set of weights."""
     answer = client.generate(
         prompt,
         model=model,
@@ -69,7 +70,7 @@ def _ask(client: Client, model: str, prompt: list[int], max_tokens: int, decode_
         cache_salt=secrets.token_hex(8),  # or a cached prompt would skip the handoff
         decode_worker=decode_worker,
     )
-    # No one local context is the equal of two sets of weights.
+    # A local context cannot reproduce a mix of two models, so ask again of one worker.
     return _ask(client, model, prompt, max_tokens, answer.trace.decode_worker) if answer.trace.mixed_weights else answer
 
 
@@ -83,7 +84,7 @@ def _show_local(report: dict[str, Any], answer: Completion) -> None:
 
 
 def _is_sound(pair: Pair, tolerance: float) -> bool:
-    """How much other weights may drift is for the operator to judge."""
+    """Whether the pair passes. With other weights any drift does, since that is for the operator to judge."""
     return not pair.failed and (pair.mixed_weights or (pair.drift or 0) <= tolerance)
 
 

@@ -67,7 +67,7 @@ caller = together(_key, _token, _tls)
 
 
 def take_credentials(values: dict[str, Any]) -> CredentialOptions:
-    """Removes the flags of `caller` from a command's."""
+    """Removes the values of the `caller` flags from a command's values, and returns them."""
     credentials = {name: values.pop(name) for name in CredentialOptions.__annotations__ if name in values}
     return cast(CredentialOptions, credentials)
 
