@@ -97,6 +97,8 @@ def trace_report(trace: Trace, n_tokens: int) -> str:
         )
         rows.append(("", f"digest {receipt.digest}, last page {receipt.last_page_key}"))
         rows.append(("", "agrees with the request and the sender's manifest"))
+    if trace.moves:
+        rows.append(("moved", f"{trace.moves} time(s) while it ran, with its state"))
     rows += [("fallback", f"{item.reason} on {item.worker}: {item.detail}") for item in trace.fallbacks]
     phases = f"tokenize {trace.tokenize_ms:.0f}, queue {trace.queue_ms:.0f}, prefill {trace.prefill_ms:.0f}"
     rows.append(
