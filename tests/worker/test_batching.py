@@ -86,6 +86,12 @@ def test_urgent_prompts_go_first_and_others_do_not_starve():
     assert turns([batch, urgent], 16) == [urgent] * 15 + [batch]
 
 
+@pytest.mark.parametrize(("priority", "expected"), [(0, 256), (1, 64)])
+def test_background_work_goes_in_the_shortest_efficient_chunks_even_alone(priority, expected):
+    prompt = job(State.PREFILLING, 1000, priority=priority)
+    assert batcher(0.006)[0].chunk([prompt], 0).batch == [(prompt, expected)]
+
+
 def test_the_youngest_of_the_least_urgent_is_preempted():
     slots, jobs = Slots(4, 400, 400), [job(State.FREE, 10, priority=priority) for priority in (1, 1, 0)]
     for each in jobs:

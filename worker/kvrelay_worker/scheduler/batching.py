@@ -7,6 +7,7 @@ Streams and prompts never share a batch. With the unified cache every token of s
 all its sequences, which on a CPU costs far more than a second pass through the weights. This module reads no clock.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -87,7 +88,10 @@ class Batcher:
             return Chunk([(first, _within_tiles(first, min(origin + PAGE_TOKENS, first.n_prompt)))])
         streams = [job for job in jobs if job.state is State.DECODING]
         if not (limited := [job.work for job in streams if job.work.max_gap_s]):
-            return Chunk(self._fill(waiting, self._batch_tokens, self._batch_tokens))
+            count = self._batch_tokens
+            if first.work.priority > 0 and first.work.max_gap_s:  # whatever comes next is more urgent, and must wait
+                count = self._meter.snapshot().chunk_between_rounds(first.work.max_gap_s, math.inf, start, count)
+            return Chunk(self._fill(waiting, count, self._batch_tokens))
 
         gap_s, hold_s = min(work.max_gap_s for work in limited), min(work.max_hold_s for work in limited)
         pace, lateness = self._meter.snapshot(), self._meter.lateness

@@ -17,6 +17,7 @@ class Chores:
         self.closed = False
 
     def add(self, job: Hashable, chore: Chore) -> None:
+        """Queues a chore. Any thread may call it."""
         with self._changed:
             self._by_job.setdefault(job, deque()).append(chore)
             self._changed.notify()
@@ -28,6 +29,7 @@ class Chores:
             self._changed.notify()
 
     def take(self, *, wait: bool) -> Chore | None:
+        """The next chore of the job whose turn it is, if there is any."""
         with self._changed:
             while wait and not self._by_job and not self.closed:
                 self._changed.wait()

@@ -221,10 +221,6 @@ class Job:
         self.deadline_s = self.created_s - self.work.waited_s + _DEADLINE_STRETCH * prefill_s
 
     @property
-    def units(self) -> Packer:
-        return self.packer
-
-    @property
     def is_running(self) -> bool:
         return self.state is State.DECODING or self.state is State.PREFILLING
 

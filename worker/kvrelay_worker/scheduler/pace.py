@@ -15,6 +15,8 @@ _MIN_SAMPLE_TOKENS = 8
 # A size of batch is judged by the best of this many first tries, and if it is slow it is tried again ever more rarely.
 _FIRST_TRIES = 3
 _FIRST_ROUNDS_BETWEEN_TRIALS, _MOST_ROUNDS_BETWEEN_TRIALS = 8, 256
+# A batch also saves messages, so it is kept unless it is this much slower.
+_BATCH_PREFERENCE = 1.05
 # At what depth a token first seems likely to take twice as long.
 _LARGE_DOUBLING_TOKENS, _SMALL_DOUBLING_TOKENS, _STREAM_DOUBLING_TOKENS = 4000, 700, 2000
 
@@ -61,7 +63,7 @@ class _BatchSize:
     rounds_between_trials: int = _FIRST_ROUNDS_BETWEEN_TRIALS
 
     def add(self, depth: float, token_s: float) -> None:
-        """An accident only ever makes a step slower, so a much faster one overrules the past."""
+        """Takes a sample. An accident only ever makes a batch slower, so a much faster one overrules the past."""
         self.samples += 1
         margin = 1 if self.samples <= _FIRST_TRIES else _MAX_SURPRISE
         if token_s * margin < self.fit.line.at(depth):
@@ -113,6 +115,9 @@ class PaceMeter:
 
     def batch_took(self, streams: int, depth: float, seconds: float) -> None:
         self._depth = depth
+        if streams == 1:  # on a busy host a short step is often lucky, so it overrules nothing
+            self._batches[1].fit.add(depth, seconds)
+            return
         if streams not in self._batches:
             self._batches[streams] = _BatchSize(_Fit(seconds / streams, _STREAM_DOUBLING_TOKENS, depth))
         self._batches[streams].add(depth, seconds / streams)
@@ -125,7 +130,8 @@ class PaceMeter:
         batch = self._batches.get(streams)
         if batch is None or batch.samples < _FIRST_TRIES:
             return True
-        return batch.fit.line.at(depth) <= self._batches[1].fit.line.at(depth) or batch.is_due_a_trial()
+        alone_s = self._batches[1].fit.line.at(depth)
+        return batch.fit.line.at(depth) <= _BATCH_PREFERENCE * alone_s or batch.is_due_a_trial()
 
     def snapshot(self) -> Pace:
         """The pace as it now stands. Any thread may ask."""
