@@ -141,8 +141,8 @@ def test_a_slot_ends_where_learned_positions_do(tmp_path):
         model.tensor(f"blk.0.{name}.weight", *shape)
         model.tensor(f"blk.0.{name}.bias", shape[-1])
     model.finish()
-    engine = open_engine(tmp_path / "gpt2.gguf")
-    assert (engine.slot_tokens, engine.pool_tokens) == (300, 1024)
+    engine = open_engine(tmp_path / "gpt2.gguf", batch_tokens=512)
+    assert (engine.slot_tokens, engine.batch_tokens, engine.pool_tokens) == (300, 300, 1024)
 
 
 def test_scattered_cells_are_seen_to_be_slow_only_without_flash_attention(tiny):

@@ -3,12 +3,10 @@
 One thread makes all calls. Slots share one context, or with `exact` have one each.
 """
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
 from kvrelay_worker.engine import scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
@@ -43,9 +41,10 @@ class Engine:
         layout, family = lay_out(weights, options), family_of(weights, head=head_of is not None)
         self.pool_tokens = layout.context_tokens * layout.contexts
         self.slot_tokens = min(layout.context_tokens, options.most_slot_tokens or layout.context_tokens)
+        self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
         if weights.has_tensor("position_embd.weight"):  # llama.cpp aborts on a position that it has no row for
             self.slot_tokens = min(self.slot_tokens, weights.trained_tokens)
-        self.batch_tokens = min(layout.shape.batch_tokens, layout.shape.cells)
+            self.batch_tokens = min(self.batch_tokens, weights.trained_tokens)
         # The longest chunk that may have a row of logits for each token.
         self.scored_tokens = min(layout.shape.outputs, self.batch_tokens)
         self._slots_per_context = options.slots // layout.contexts
@@ -60,7 +59,6 @@ class Engine:
         self.fingerprint = fingerprint_of(weights, weights_digest, options, family.name)
         self.fingerprint_digest = fingerprint_digest(self.fingerprint)
         self._measure_state()
-        self.prompt_token_s, self.step_s = self._time_steps()
 
     def add_to_fingerprint(self, part: str, value: str) -> None:
         self.fingerprint[part] = value
@@ -103,17 +101,6 @@ class Engine:
             sizes.append(memory.checkpoint_bytes(sequence))
         memory.context.wipe(zero=False)
         return (sizes[1] - sizes[0]) // span, max(2 * sizes[0] - sizes[1], 0)
-
-    def _time_steps(self) -> tuple[float, float]:
-        """First estimates of a prompt token's time and a decode step's."""
-        context, times, position = self.context, [], 0
-        for count in (EFFICIENT_CHUNK, 1, 1, 1):
-            started_s = time.monotonic()
-            context.evaluate([Run(0, [0] * count, text_position(position), True)])
-            times.append((time.monotonic() - started_s) / count)
-            position += count
-        context.wipe(zero=False)
-        return times[0], min(times[1:])
 
     def _run_canary(self, slot: int) -> None:
         tokens = [index % self.vocabulary.size for index in range(_CANARY_TOKENS)]
