@@ -155,6 +155,11 @@ class Security:
                 "the API key is wrong" if offered else "an API key is needed, as `authorization: Bearer KEY`"
             )
 
+    def caller(self, headers: Headers, host: str) -> str:
+        """Who makes a request, for fair shares: the holder of a known key, or else a host. It reveals no key."""
+        known = [digest for digest in _offered(headers) if digest in self._clients]
+        return f"key {self._clients.index(known[0])}" if known else host
+
     def admit_operator(self, headers: Headers) -> None:
         """Asks for the cluster token on a coordinator's front, where callers show no certificate."""
         if _matches(_offered(headers), self._operators) or not (self._clients or self.mutual):

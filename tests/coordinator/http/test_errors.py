@@ -104,6 +104,7 @@ BAD = [
     (TEXT, {"reasoning_effort": "low"}, "reasoning_effort"),
     (TEXT, {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}}, "prompt"),
     ("/completion", {"n_predict": -2}, "n_predict"),
+    ("/completion", {"ignore_eos": True, "regex": "a"}, "ignore_eos"),
     ("/infill", {"input_extra": [{"filename": "a"}]}, "input_extra[0].text"),
     (TEXT, {"logprobs": True}, "logprobs"),
     (TEXT, {"logprobs": 262, "max_tokens": 1000, "ignore_eos": True}, "logprobs"),

@@ -1,7 +1,9 @@
 """The public gRPC service."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -11,6 +13,7 @@ from kvrelay.v1.inference_pb2_grpc import InferenceServiceServicer
 from kvrelay_common.network import typed_errors
 from kvrelay_common.security import Gate, Security
 from kvrelay_coordinator.api import defaults
+from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.requests.relay import Relay
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -38,10 +41,19 @@ class InferenceService(InferenceServiceServicer):
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
 
+    @contextmanager
+    def _recorded(self, context: Context) -> Iterator[Record]:
+        headers: Any = context.invocation_metadata() or ()
+        with self._relay.observer.watch("grpc", headers, deadline_s=context.time_remaining()) as record:
+            # A peer is "ipv4:host:port" or "ipv6:%5Bhost%5D:port".
+            host = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+            record.caller = self._relay.config.security.caller(headers, host)
+            yield record
+
     @typed_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         defaults.fill_in(request, self._relay.config)
-        with self._relay.observer.watch("grpc", context.invocation_metadata() or ()) as record:
+        with self._recorded(context) as record:
             async with self._relay.generate(request, record) as generation:
                 await context.write(pb.GenerateResponse(started=generation.started))
                 async for event in generation:
@@ -57,11 +69,13 @@ class InferenceService(InferenceServiceServicer):
 
     @typed_errors
     async def SaveState(self, request: pb.SaveStateRequest, context: Context) -> None:
-        await self._relay.save_state(request, lambda record: context.write(pb.SaveStateResponse(record=record)))
+        with self._recorded(context) as record:
+            await self._relay.save_state(request, lambda part: context.write(pb.SaveStateResponse(record=part)), record)
 
     @typed_errors
     async def LoadState(self, requests: AsyncIterator[pb.LoadStateRequest], context: Context) -> pb.LoadStateResponse:
-        return await self._relay.load_state(request.record async for request in requests)
+        with self._recorded(context) as record:
+            return await self._relay.load_state((request.record async for request in requests), record)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=self._relay.models())

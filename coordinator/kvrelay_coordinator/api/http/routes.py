@@ -30,7 +30,9 @@ def _recorded(api: str, handler: Callable[[Relay, Exchange, Record], Awaitable[R
     """Keeps a record of each request. It starts before the body is read, so a refusal has an id and a count too."""
 
     async def handle(relay: Relay, exchange: Exchange) -> Response | None:
-        with relay.observer.watch(api, exchange.request.headers.items()) as record:
+        headers, client = exchange.request.headers.items(), exchange.request.client
+        with relay.observer.watch(api, headers) as record:
+            record.caller = relay.config.security.caller(headers, client.host if client else "")
             exchange.name(record.request_id)
             return await handler(relay, exchange, record)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import prompts, unsupported
-from kvrelay_coordinator.api.http.fields import Body, Int32, Json, Model, Objects, empty, named
+from kvrelay_coordinator.api.http.fields import Body, Int32, Json, Model, Objects, empty, invalid, named
 from kvrelay_coordinator.api.http.parameters import Call, Parameters
 
 
@@ -41,7 +41,12 @@ class NativeCall:
 
 def _call(values: Json, given: list[pb.Prompt]) -> NativeCall:
     unsupported.refuse(values, unsupported.IN_NATIVE_COMPLETIONS)
-    return NativeCall(_Parameters.call(values, given, {}), **dict(_Wishes.read(values)))
+    made = _Parameters.call(values, given, {})
+    if made.request.sampling.ignore_eos and made.request.HasField("constraint"):
+        raise invalid(
+            "ignore_eos", f"cannot go with {made.names['grammar']}, which ends the answer when it is complete"
+        )
+    return NativeCall(made, **dict(_Wishes.read(values)))
 
 
 def completion(values: Json) -> NativeCall:
