@@ -4,6 +4,7 @@ A form is a small graph. Its nodes are the parts of an answer (text, a tool's na
 what the model writes to get from one part to the next.
 """
 
+import hashlib
 import re
 from typing import TypeAlias
 
@@ -20,6 +21,8 @@ BLANK = re.compile(r"(⟨\w+⟩)")
 MARKER = re.compile(r"\]<\]\w+\[>\[|<[^<>\s⟨]+>|\[/?[A-Z_][A-Z_ ]*\]")
 # A grammar allows, and a parser looks past, at most this much white space between the pieces of a joint.
 MAX_GAP = 16
+# What a model may write for a call's id.
+MODEL_ID = "[a-zA-Z0-9_-]{1,64}"
 # Templates print Python's spelling of these, so models learn it.
 PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -27,6 +30,7 @@ JSON_TYPES = ("string", "number", "boolean", "null", "array", "object")
 LEARNT = "learnt"
 
 _PIECE = re.compile(rf'{MARKER.pattern}|⟨\w+⟩|"\w+"|\w+|.', re.DOTALL)
+_WITH_MODEL_ID = re.compile(rf"[a-z]+_[0-9a-f]{{24}}_({MODEL_ID})")
 _BRACE_AFTER_TEXT = re.compile(r"(?<=\S)\s*\{")
 
 
@@ -41,6 +45,18 @@ def trigger(spelling: str) -> str:
     if marker := MARKER.search(head):
         return head[: marker.end()]
     return re.sub(r':\s*"$', "", _BRACE_AFTER_TEXT.split(head)[0]).rstrip()
+
+
+def call_id(seed: str, model_id: str) -> str:
+    """A call's id for the client. It is unique whatever the model wrote, and carries that for `id_for_template`."""
+    unique = f"call_{hashlib.sha256(seed.encode()).hexdigest()[:24]}"
+    return f"{unique}_{model_id}" if re.fullmatch(MODEL_ID, model_id) else unique
+
+
+def id_for_template(client_id: str) -> str:
+    """The id that the model gave a call, if it gave one, so that the call renders as it was written."""
+    match = _WITH_MODEL_ID.fullmatch(client_id)
+    return match[1] if match else client_id
 
 
 def joint(source: Part, target: Part, spelling: str) -> AnswerForm.Joint:

@@ -1,10 +1,10 @@
 """Reads an answer from top to bottom, along the joints of its form: reasoning, text and calls."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from kvrelay.v1.worker_pb2 import AnswerForm, OutputFormat
-from kvrelay_common.answer_forms import ARGUMENTS, END, NAME, START, TEXT, Part, spellings, trigger
+from kvrelay_common.answer_forms import ARGUMENTS, END, ID_BLANK, NAME, START, TEXT, Part, spellings, trigger
 from kvrelay_coordinator.output.cursor import Cursor, Reading
 from kvrelay_coordinator.output.keyed import KeyedReader
 from kvrelay_coordinator.output.values import ValueReader
@@ -28,13 +28,18 @@ class AnswerReader:
         self._joints = sorted(form.joints, key=lambda joint: (joint.target != NAME, -len(joint.spelling)))
         self._triggers = list({trigger(joint.spelling) for joint in form.joints if joint.source == TEXT} - {""})
         self._wraps_text = bool(spellings(form, START, TEXT))
+        self._has_late_ids = any(ID_BLANK in spelling for spelling in spellings(form, ARGUMENTS, END))
         self._tool = ""
 
     def read(self) -> Reading[None]:
         # A model may open the block although the template already has.
         if (yield from self._takes_reasoning_start()) or self._output.reasoning_open:
             yield from self._reasoning()
-        readers = {START: self._start, TEXT: self._text, END: self._text, ARGUMENTS: self._call}
+        # MiniMax-M3 says that it will not reason by closing the block at once.
+        elif self._output.reasoning_end and (yield from self._cursor.take_spelling(self._output.reasoning_end)):
+            yield from self._cursor.run(_LINE_BREAKS, lambda _: None)
+        readers = {START: self._start, TEXT: self._text, ARGUMENTS: self._call}
+        readers[END] = self._start if self._wraps_text else self._text
         part: Part | None = TEXT if self._form.text_open else START
         while part:
             part = yield from readers[part]()
@@ -69,19 +74,26 @@ class AnswerReader:
         return None
 
     def _call(self) -> Reading[Part | None]:
-        writer = self._writer
-        writer.start_call(self._tool)
-        if self._form.HasField("keyed"):
-            reading = KeyedReader(self._cursor, self._form, self._schemas[self._tool], writer.arguments).arguments()
-        else:
-            reading = ValueReader(self._cursor, self._form.notation, writer.arguments).arguments()
-        if (yield from reading):
+        """A call's id goes out with its name, so a call whose id comes after its arguments is held until then."""
+        cursor, writer, tool = self._cursor, self._writer, self._tool
+        held: list[str] = []
+        if not self._has_late_ids:
+            writer.start_call(tool, cursor.model_id)
+        cursor.model_id = ""
+        is_complete = yield from self._arguments(held.append if self._has_late_ids else writer.arguments)
+        cursor.was_cut_off = cursor.ended and not is_complete
+        part = None if cursor.was_cut_off else (yield from self._follow(ARGUMENTS))
+        if self._has_late_ids:
+            writer.start_call(tool, cursor.model_id)
+            writer.arguments("".join(held))
+        if is_complete:
             writer.end_call()
-        elif self._cursor.ended:
-            return None
-        self._cursor.was_cut_off = False
-        part = yield from self._follow(ARGUMENTS)
-        return None if self._cursor.was_cut_off else part or TEXT
+        return None if cursor.was_cut_off else part or TEXT
+
+    def _arguments(self, emit: Callable[[str], object]) -> Reading[bool]:
+        if self._form.HasField("keyed"):
+            return KeyedReader(self._cursor, self._form, self._schemas[self._tool], emit).arguments()
+        return ValueReader(self._cursor, self._form.notation, emit).arguments()
 
     def _follow(self, source: Part) -> Reading[Part | None]:
         """Steps over the joint that comes next, and gives the part that it leads to. None if no joint comes."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
-from kvrelay_common.answer_forms import BLANK, MAX_GAP, pieces
+from kvrelay_common.answer_forms import BLANK, ID_BLANK, MAX_GAP, pieces
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
@@ -48,6 +48,8 @@ class Cursor:
         self.ended = False
         # Set when a literal does not come only because the text has ended.
         self.was_cut_off = False
+        # What filled the last id's blank in a spelling that was taken.
+        self.model_id = ""
         self._text = ""
         self._at = 0
         # Where each attempt in progress began. Text before the first is dropped.
@@ -110,12 +112,16 @@ class Cursor:
         return self.attempt(self._take_pieces(spelling))
 
     def _take_pieces(self, spelling: str) -> Reading[bool]:
+        model_id = self.model_id
         for piece in _solid_pieces(spelling):
             yield from self.gap()
             if BLANK.fullmatch(piece):
-                self.skip(len((yield from self.peek_word())))
+                filling = yield from self.peek_word()
+                self.skip(len(filling))
+                model_id = filling if piece == ID_BLANK else model_id
             elif not (yield from self.take(piece)):
                 return False
+        self.model_id = model_id
         return True
 
     def gap(self) -> Reading[None]:

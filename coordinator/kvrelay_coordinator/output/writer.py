@@ -1,9 +1,9 @@
 """Collects what a parser settles, and appends it to a Delta. It owns the text's limits, call ids and white space."""
 
-import hashlib
 from collections.abc import Sequence
 
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.answer_forms import call_id
 from kvrelay_coordinator.output.lines import LineLimits
 from kvrelay_coordinator.output.stops import Stops
 
@@ -60,15 +60,15 @@ class Writer:
         if settled := self.stops.feed(self._text.feed(text) if self._text else text):
             self._new_text.append(settled)
 
-    def start_call(self, name: str) -> None:
-        """Drops the white space before the call, and gives the call an id that depends only on the seed."""
+    def start_call(self, name: str, model_id: str) -> None:
+        """Drops the white space before the call. `model_id` is empty unless the model wrote one."""
         if self._text:
             self._text.flush()
         self.flush()
         self._after_call = True
         if not self.ended:
-            digest = hashlib.sha256(f"{self._seed}/{self._calls}".encode()).hexdigest()
-            self._new_calls.append((pb.ToolCallDelta(index=self._calls, id=f"call_{digest[:24]}", name=name), []))
+            unique = call_id(f"{self._seed}/{self._calls}", model_id)
+            self._new_calls.append((pb.ToolCallDelta(index=self._calls, id=unique, name=name), []))
             self._calls += 1
 
     def arguments(self, text: str) -> None:

@@ -1,5 +1,6 @@
 """Constrained decoding through llguidance. To a grammar, control and end tokens are ids and all others are bytes."""
 
+import contextlib
 import ctypes
 import functools
 import re
@@ -79,7 +80,8 @@ class Grammars:
 
     def warm(self) -> None:
         """Indexes the vocabulary now, which otherwise takes the first grammar up to a second."""
-        if self._vocabulary.ends:
+        # A vocabulary that allows no grammars still serves other requests.
+        with contextlib.suppress(InvalidRequestError):
             self._tokenizer()
 
     def problem(self, grammar: str) -> str:
@@ -130,11 +132,14 @@ def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
             # An empty piece is never allowed.
             pieces.append(b"" if _SPECIAL in piece else piece)
     # llguidance's own adapter also makes user-defined tokens special, which would bar <think> or <td> from any text.
-    tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
-        tokens=pieces,
-        vocab_ptr=vocabulary.handle,
-        tokenize_fptr=ctypes.cast(llama_cpp.llama_tokenize, ctypes.c_void_p).value,
-        eos_token=sorted(vocabulary.ends),
-        slices=None,
-    )
+    try:
+        tokenizer: LLTokenizer = LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
+            tokens=pieces,
+            vocab_ptr=vocabulary.handle,
+            tokenize_fptr=ctypes.cast(llama_cpp.llama_tokenize, ctypes.c_void_p).value,
+            eos_token=sorted(vocabulary.ends),
+            slices=None,
+        )
+    except ValueError as error:  # It cannot read WordPiece.
+        raise InvalidRequestError(f"this model's answers cannot be constrained: {error}", field="grammar") from None
     return tokenizer

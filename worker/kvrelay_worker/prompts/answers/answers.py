@@ -44,6 +44,7 @@ class Answers:
         Reasoning that runs out of its budget ends with `last_words`. A `continued` answer starts inside its text.
         """
         if answer_format:
+            answer_format = answer_format.for_prompt(prompt)
             _describe(response.output, answer_format, prompt, reads_calls=bool(calling), continued=continued)
             if response.output.reasoning_end and budget_tokens is not None:
                 first, *rest = self._markers.split(answer_format.closing())

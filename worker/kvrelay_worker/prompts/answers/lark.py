@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kvrelay_common.answer_forms import BLANK, ID_BLANK, INDEX_BLANK, KEY_BLANK, MAX_GAP, NAME_BLANK, trigger
+from kvrelay_common.answer_forms import BLANK, ID_BLANK, INDEX_BLANK, KEY_BLANK, MAX_GAP, MODEL_ID, NAME_BLANK, trigger
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts.limits import MAX_GRAMMAR_BYTES
 from kvrelay_worker.prompts.markers import Markers
@@ -26,7 +26,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 _LEXEME = re.compile(r'"\w+"|[,:] |\w+|.', re.DOTALL)
 _BLANKS = {
     NAME_BLANK: r"/[\w.:\/-]{1,128}/",
-    ID_BLANK: "/[a-zA-Z0-9_-]{9,64}/",
+    ID_BLANK: f"/{MODEL_ID}/",
     INDEX_BLANK: "/[0-9]{1,6}/",
     KEY_BLANK: r"/[^<>\n]{1,256}/",
 }

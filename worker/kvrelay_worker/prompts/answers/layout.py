@@ -51,11 +51,14 @@ class Layout:
         if not output.reasoning_end:
             return answer
         reasoning = lark.following(without(output.reasoning_end), output.reasoning_end, lead=output.reasoning_end)
-        if not is_free and not self._is_wrapped:
-            reasoning += f" {_LINE_BREAKS}"
-        if not output.reasoning_open:
-            reasoning = f"({self._opening(output.reasoning_start, GAP if is_free else _BREAK)} {reasoning})?"
-        return f"{reasoning} {answer}"
+        space = "" if is_free or self._is_wrapped else _LINE_BREAKS
+        if output.reasoning_open:
+            return f"{reasoning} {space} {answer}"
+        before = GAP if is_free else _BREAK
+        options = [f"{self._opening(output.reasoning_start, before)} {reasoning}"]
+        if not self._is_wrapped:  # A model may close the block without opening it.
+            options.append(self._opening(output.reasoning_end, before))
+        return f"({either(options)} {space})? {answer}"
 
     def _joints(self, source: Part, target: Part) -> list[str]:
         """The ways between two parts that this answer can take."""
@@ -109,7 +112,8 @@ class Layout:
             return self._wrapped_text() if self._form.text_open else self._wrapped_start()
         known = set(self._triggers())
         anchored = [spelling.lstrip() for spelling in self._joints(START, NAME) if trigger(spelling) not in known]
-        options, starts = [], [quoted(self._output.reasoning_start)] if self._output.reasoning_start else []
+        options = []
+        starts = [quoted(marker) for marker in (self._output.reasoning_start, self._output.reasoning_end) if marker]
         for spelling in anchored:
             lead = trigger(spelling)
             # The parser looks past white space between the pieces, and so must the text that is to be no call.

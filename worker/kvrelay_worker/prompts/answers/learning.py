@@ -4,7 +4,9 @@ The template renders turns made of sentinels, and whatever it puts between two s
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kvrelay.v1.worker_pb2 import AnswerForm
 from kvrelay_common import answer_forms
@@ -25,6 +27,7 @@ from kvrelay_worker.prompts.answers.probes import (
 from kvrelay_worker.prompts.template import Template
 
 _CALL = learn_arguments.ARGUMENTS
+_MAX_MARKER = 64
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,13 @@ class AnswerFormat:
         form.joints.extend(own)
         return replace(self, form=form, tool_form=answer_forms.LEARNT if own else "hermes")
 
+    def for_prompt(self, prompt: str) -> "AnswerFormat":
+        """The format with the markers of the block that a prompt opens, such as `<think_fast>` for `<think>`."""
+        opened, usual = last_marker(prompt[-_MAX_MARKER:]), self.reasoning_start
+        if usual and self.reasoning_end == f"</{usual[1:]}" and opened.startswith(usual[:-1]):
+            return replace(self, reasoning_start=opened, reasoning_end=f"</{opened[1:]}")
+        return self
+
     def is_reasoning_open(self, prompt: str) -> bool:
         return bool(self.reasoning_start) and prompt.rstrip().endswith(self.reasoning_start)
 
@@ -83,12 +93,13 @@ class AnswerFormat:
     def before_answer(self, prompt: str) -> str:
         """What must follow the prompt so that the model is inside its answer's text."""
         opening = "" if self.is_text_open(prompt) else next(iter(spellings(self.form, START, TEXT)), "")
-        return self.closing() + (opening or "\n\n") if self.is_reasoning_open(prompt) else opening
+        own = self.for_prompt(prompt)
+        return own.closing() + (opening or "\n\n") if own.is_reasoning_open(prompt) else opening
 
 
-def learn(template: Template) -> AnswerFormat:
-    """The format that the template implies. A template that shows nothing gives plain text."""
-    probes = Probes(template)
+def learn(template: Template, variables: Mapping[str, Any] | None = None) -> AnswerFormat:
+    """The format that the template implies with these variables. A template that shows nothing gives plain text."""
+    probes = Probes(template, variables or {})
     start, end = _learn_reasoning(probes) or habits.reasoning_markers(template.source)
     has_channels = bool(end) and probes.header.rstrip().endswith(end.removeprefix(through_first_marker(end)) or end)
     learner = _Learner(probes, start, end)

@@ -30,8 +30,8 @@ _TOOLS = [{"type": "function", "function": {"name": n, "description": "Any", "pa
 class Probes:
     """Shows what a template has the assistant write: the text of a turn, from just after the turn's header."""
 
-    def __init__(self, template: Template) -> None:
-        self._template = template
+    def __init__(self, template: Template, variables: Mapping[str, Any]) -> None:
+        self._template, self._variables = template, variables
         self.prompt = self._render([], opens_turn=True)
         # What stands between a user's words and the assistant's, whatever the assistant goes on to do.
         self.header = self._find_header(self.prompt)
@@ -72,7 +72,7 @@ class Probes:
 
     def _render(self, messages: list[Any], *, opens_turn: bool, reasons: bool = True) -> str:
         """The text after the user's words."""
-        chat = {"messages": [{"role": "user", "content": ASKED}, *messages], "tools": _TOOLS}
+        chat = {**self._variables, "messages": [{"role": "user", "content": ASKED}, *messages], "tools": _TOOLS}
         try:
             text = self._template.render({**chat, **(_ON if reasons else _OFF), "add_generation_prompt": opens_turn})
         except TemplateError:
