@@ -33,6 +33,7 @@ def write_vocabulary(path, template, kind):
     """A vocabulary of bytes, in which the template's markers are "control" tokens, "user"-defined ones, or "text"."""
     kinds = gguf.TokenType
     tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL, "\u2581": kinds.NORMAL}
+    tokens["<|im_end|>"] = kinds.CONTROL
     tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
     # Tags such as <item> are data, and never tokens.
     for marker in (m for m in MARKER.findall(template) if m not in tokens and not re.search(r"^</?[a-z]+>$|'", m)):
@@ -99,7 +100,7 @@ def _turn(prompt, longer, output, thought):
         return longer[len(prompt) :]
     # The template has dropped the end of the prompt: reasoning that it opened or closed, or an instruction.
     prompt, longer = (text.partition("Fix a.py")[2] for text in (prompt, longer))
-    shared = os.path.commonprefix([prompt, longer])  # noqa: RUF071 (these are not paths)
+    shared = os.path.commonprefix([prompt, longer]).removesuffix("<")  # noqa: RUF071 (these are not paths)
     cut = next((m.start() for m in MARKER.finditer(longer) if m.start() < len(shared) < m.end()), len(shared))
     rest = longer[cut:]
     if ends := [m for m in MARKER.finditer(rest) if prompt.rstrip().endswith(m[0])]:
@@ -113,7 +114,7 @@ def _accepted(prompter, vocabulary, prepared, tokens):
     matcher, length = prompter.grammars.matcher(prepared.grammar, []), 0
     for index, token in enumerate([*tokens, None]):
         choices = allowed(matcher, vocabulary)
-        if vocabulary.eos in choices:
+        if vocabulary.ends & choices:
             length = index
         if token not in choices or token in vocabulary.ends:
             break

@@ -203,23 +203,35 @@ def test_without_a_system_role_the_user_describes_the_tools(vocabulary):
     assert text.index("find_all") < text.index("Hi<|im_end|>")
 
 
-def test_an_unknown_form_refuses_tools_and_still_chats(vocabulary):
-    prompter = Prompter(vocabulary, template("unknown"))
-    assert chat(prompter).tokens
-    with pytest.raises(InvalidRequestError, match="hermes, qwen_xml, llama3") as caught:
-        chat(prompter, tools=TOOLS)
-    assert caught.value.field == "tools"
+def test_a_form_without_a_name_is_learnt(vocabulary):
+    prompter, text = Prompter(vocabulary, template("unknown")), 'Well.\nCALL find WITH {"query": "a"}'
+    prepared = chat(prompter, tools=TOOLS)
+    assert accepts(prompter, vocabulary, prepared, text)
+    answer = read(vocabulary, prepared, vocabulary.tokenize(text, parse_special=True), TOOLS)
+    assert (answer.text, json.loads(answer.tool_calls[0].arguments)) == ("Well.", {"query": "a"})
+
+
+def test_a_form_that_cannot_be_read_back_gives_way_to_described_tools(vocabulary):
+    source = template("unknown").replace("{{ f.arguments }}", "{{ f.arguments.values() | join(' ') }}")
+    prepared = chat(Prompter(vocabulary, source), tools=TOOLS)
+    assert prepared.output.tool_form == "hermes"
+    assert "<tool_call>" in vocabulary.detokenize(prepared.tokens)
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize(
-    "bad", [{"type": "text"}, {"$ref": "#/nowhere"}, {"type": "string", "pattern": "("}, {"enum": 3}, False]
-)
-def test_a_bad_schema_names_its_tool(vocabulary, form, bad):
-    tools = [TOOLS[0], tool("bad", {"properties": {"a": bad}, "required": ["a"]})]
-    with pytest.raises(InvalidRequestError) as caught:
-        chat(Prompter(vocabulary, template(form)), tools=tools)
-    assert caught.value.field == "tools[1].parameters"
+def test_a_bad_schema_names_its_tool(vocabulary, form):
+    """What is no schema is always refused. What merely cannot be enforced is refused only in a strict tool."""
+    prompter = Prompter(vocabulary, template(form))
+    invalid, unenforceable = [{"type": "text"}, {"enum": 3}], [{"$ref": "#/nowhere"}, {"pattern": "("}, False]
+    for bad in invalid + unenforceable:
+        tools = [TOOLS[0], tool("bad", {"properties": {"a": bad}, "required": ["a"]})]
+        if bad in unenforceable:
+            assert chat(prompter, tools=tools).loosened[0].startswith("tools[1].parameters")
+            tools[1].strict = True
+        with pytest.raises(InvalidRequestError) as caught:
+            chat(prompter, tools=tools)
+        assert caught.value.field == "tools[1].parameters"
+        assert "%json" not in caught.value.message
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -235,4 +247,7 @@ def test_keywords_that_cannot_be_enforced_do_not_cost_an_agent_its_tool(vocabula
     prompter = Prompter(vocabulary, template(form))
     prepared = chat(prompter, tools=tools, tool_choice=REQUIRED, tool_name="f")
     (call,) = read(vocabulary, prepared, walk(prompter, vocabulary, prepared, 0), tools).tool_calls
-    assert list(json.loads(call.arguments)) == (sorted if form == "gemma4" else list)(properties)
+    assert sorted(json.loads(call.arguments)) == sorted(properties)
+    notes = {note.removeprefix("tools[0].parameters") for note in prepared.loosened}
+    assert notes >= {".mail: pattern", ".either: oneOf"}
+    assert not any(note.startswith((".set", ".again")) for note in notes)

@@ -81,8 +81,9 @@ class Probes:
 
 
 def _exchange(calls: Iterable[dict[str, Any]], said: str, thought: str) -> list[dict[str, Any]]:
-    # K2-Horizon's template refuses a message without reasoning, be it empty.
-    answer: dict[str, Any] = {"role": "assistant", "content": said, "reasoning_content": thought}
+    answer: dict[str, Any] = {"role": "assistant", "content": said}
+    if thought:
+        answer["reasoning_content"] = thought
     results = []
     for name, call_id, arguments in zip(NAMES, IDS, calls, strict=False):
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

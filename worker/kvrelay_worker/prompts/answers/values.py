@@ -11,7 +11,7 @@ from kvrelay.v1.worker_pb2 import Notation
 from kvrelay_common.answer_forms import PYTHON_LITERALS
 from kvrelay_common.json_schemas import Shape
 from kvrelay_worker.prompts import limits
-from kvrelay_worker.prompts.answers.lark import ANY, Lark, either, quoted, without
+from kvrelay_worker.prompts.answers.lark import Lark, either, quoted, without
 from kvrelay_worker.prompts.answers.schemas import Members, Schema
 
 # Room for a line break and deep indentation, and no room to stall in.
@@ -21,7 +21,10 @@ _LITERALS = {"boolean": (True, False), "null": (None,)}
 _IN_PYTHON = {literal: python for python, literal in PYTHON_LITERALS.items()}
 # A key that cannot be taken for anything else. Any other stands between the notation's quotes.
 _BARE_KEY = r"[^\s:,<{}\[\]][^\n:,<{}\[\]]{0,255}"
-_JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt])*/'
+_HEX = "[0-9a-fA-F]"
+# Some templates escape all that is not ASCII, which llguidance's own strings do not allow. A surrogate needs its pair.
+_CODE = rf"[0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_IN_JSON_STRING = rf'/([^"\\\x00-\x1f]|\\(["\\\/bfnrt]|u({_CODE})))*/'
 
 
 class Values:
@@ -127,7 +130,7 @@ class Values:
     def _other_key(self, keys: str) -> str:
         if self._notation.kind == Notation.KIND_MARKED:
             return self.lark.lexeme(f"(/{_BARE_KEY}/ & {keys}) {quoted(self._notation.key_separator)}")
-        options = [rf'"\"" ({_JSON_KEY} & {keys}) "\""']
+        options = [rf'"\"" ({_IN_JSON_STRING} & {keys}) "\""']
         if self._notation.kind == Notation.KIND_PYTHON:
             options.append(_unescaped("'", keys))
         return f"{self.lark.lexeme(either(options))} {self._colon}"
@@ -135,12 +138,12 @@ class Values:
     def _string(self, shape: Shape, path: str) -> str:
         if self._notation.kind == Notation.KIND_MARKED:
             return self._marked(self.schema.text(shape, path))
+        is_python = self._notation.kind == Notation.KIND_PYTHON
+        if self.schema.is_free_text(shape):
+            in_python = either([rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "'\""])
+            return self.lark.lexeme(in_python if is_python else rf'"\"" {_IN_JSON_STRING} "\""')
         as_json = self.lark.rule(self.schema.json_string(shape, path))
-        if self._notation.kind != Notation.KIND_PYTHON:
-            return as_json
-        if (text := self.schema.text(shape, path)) != ANY:
-            return either([as_json, self.lark.lexeme(_unescaped("'", text))])
-        return self.lark.lexeme(either([rf"/{quote}([^{quote}\\]|\\(?s:.))*{quote}/" for quote in "'\""]))
+        return either([as_json, self.lark.lexeme(_unescaped("'", self.schema.text(shape, path))) if is_python else ""])
 
     def _marked(self, text: str) -> str:
         quote = self._notation.quote
