@@ -11,7 +11,7 @@ from kvrelay_cli import display, options
 from kvrelay_cli.bench.flags import shape_flags
 from kvrelay_cli.bench.samples import medians, summarize
 from kvrelay_cli.bench.workloads import Shape
-from kvrelay_cli.simulation import Machine, Simulation
+from kvrelay_cli.simulation import Cluster, Machine, closed_loop, run
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core.placement.policies import POLICIES
 
@@ -44,7 +44,8 @@ def _simulate(machines: list[Machine], shape: Shape, gap_s: float, link_bytes_pe
         route = "local" if roles[0] == "both" else "auto"
         policy = POLICIES[route](gap_s)
         runs = [
-            Simulation(machines, roles, policy, link_bytes_per_s, pinned).run(shape, seed) for seed in range(_SEEDS)
+            run(Cluster(machines, roles, policy, link_bytes_per_s, pinned), closed_loop(shape, seed))
+            for seed in range(_SEEDS)
         ]
         rows.append({"roles": roles, "pinned": pinned, "route": route, **medians(list(map(summarize, runs)))})
     return rows

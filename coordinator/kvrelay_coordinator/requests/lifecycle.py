@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -27,31 +28,33 @@ def _forget_frames(error: BaseException | None) -> None:
 
 
 class Lifecycle:
-    """Runs requests, and refuses them once `--max-queue` jobs are waiting."""
+    """Runs requests, and refuses the least urgent once `--max-queue` jobs are waiting."""
 
     def __init__(self, services: Services) -> None:
         self._services, self._dispatcher = services, services.dispatcher
-        # The jobs of the requests that are not in the queue yet, because they wait for a worker or its tokenizer.
-        self.n_preparing = 0
+        # By priority: the jobs that are not in the queue yet, because they wait for a worker or its tokenizer.
+        self._preparing: Counter[int] = Counter()
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def n_preparing(self) -> int:
+        return self._preparing.total()
 
     async def close(self) -> None:
         await cancel(*self._tasks)
 
-    async def admit(self, prepare: Callable[[], Awaitable[T]], n_jobs: int = 1) -> T:
+    async def admit(self, prepare: Callable[[], Awaitable[T]], n_jobs: int = 1, priority: int = 0) -> T:
         """Runs the part of a request that needs no slot, counting it as so many waiting jobs."""
-        # Its model may have a free slot whatever the others wait for, which only the queue can tell.
-        n_queued = min(len(self._dispatcher.queue.waiting), self._services.config.max_queue)
-        self._check_bound(self.n_preparing + n_queued, may_have_slot=True)
-        self.n_preparing += n_jobs
+        self._check_preparing(priority)
+        self._preparing += Counter({priority: n_jobs})
         try:
             return await prepare()
         except (KvrelayError, asyncio.CancelledError) as error:
             _forget_frames(error)
             raise
         finally:
-            self.n_preparing -= n_jobs
+            self._preparing -= Counter({priority: n_jobs})
 
     @asynccontextmanager
     async def start(self, request: Request) -> AsyncIterator[Sequence[asyncio.Task[None]]]:
@@ -89,24 +92,37 @@ class Lifecycle:
     async def _enqueue(self, request: Request, runners: list[Runner]) -> None:
         token = preparing.set(request.record.timeline)
         try:
-            jobs = await self.admit(request.prepare, request.n_jobs)
+            jobs = await self.admit(request.prepare, request.n_jobs, getattr(request, "priority", 0))
         finally:
             preparing.reset(token)
         request.record.tracers = {job.index: job.tracer for job in jobs}
         number = next(self._numbers)
-        runners.extend(Runner(job, Order(number, job.index)) for job in jobs)
+        orders = [Order(number, job.index) for job in jobs]
+        runners.extend(map(Runner, jobs, orders))
         self._dispatcher.dispatch()
         if runners and all(runner.is_queued for runner in runners):
             # A resumed stream had a slot a moment ago.
-            self._check_bound(len(self._dispatcher.queue.waiting) - len(runners), may_have_slot=request.is_resumed)
+            bound = self._services.config.max_queue + (self._n_slots() if request.is_resumed else 0)
+            if not self._dispatcher.shed_for(orders[0], bound):
+                raise self._full()
 
-    def _check_bound(self, n_ahead: int, *, may_have_slot: bool) -> None:
-        """Refuses a request that has `--max-queue` jobs ahead of it. If it may have a slot, so may that many more."""
-        bound = max_queue = self._services.config.max_queue
-        if may_have_slot and n_ahead >= max_queue:
-            bound += max(sum(view.report.status.slots for view in self._services.fleet.views if view.ready), 1)
-        if n_ahead >= bound:
-            raise OverloadedError(f"the queue is full: {max_queue} choices are waiting")
+    def _check_preparing(self, priority: int) -> None:
+        """Refuses a request if those as urgent that are being prepared would fill the queue and every slot."""
+        max_queue = self._services.config.max_queue
+        # Its model may have a free slot whatever the others wait for, which only the queue can tell.
+        n_queued = min(len(self._dispatcher.queue.waiting), max_queue)
+        if self.n_preparing + n_queued < max_queue:
+            return
+        n_as_urgent = sum(count for each, count in self._preparing.items() if each <= priority)
+        bound = max_queue + self._n_slots()
+        if n_as_urgent + n_queued >= bound or self.n_preparing >= 2 * bound:
+            raise self._full()
+
+    def _n_slots(self) -> int:
+        return max(sum(view.report.status.slots for view in self._services.fleet.views if view.ready), 1)
+
+    def _full(self) -> OverloadedError:
+        return OverloadedError(f"the queue is full: {self._services.config.max_queue} choices are waiting")
 
     async def _run(self, request: Request, runner: Runner) -> None:
         try:

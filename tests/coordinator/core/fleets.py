@@ -12,7 +12,7 @@ from kvrelay_coordinator.core.placement.planner import Planner
 from kvrelay_coordinator.core.placement.policies.auto import Auto
 
 CPU = Machine(360, 85, state_token_bytes=23_000, prompt_tokens=768)
-AUTO = Auto(0.25)
+AUTO = Auto(0.25, 1.0)
 BINDING = Binding("simulated", "simulated", CPU.cells, 1)
 
 

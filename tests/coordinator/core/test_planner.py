@@ -6,7 +6,7 @@ from coordinator.core.fleets import AUTO, CPU, demand, fleet, hold, plan, queue_
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_cli.bench.samples import summarize
 from kvrelay_cli.bench.workloads import Shape
-from kvrelay_cli.simulation import Machine, Simulation
+from kvrelay_cli.simulation import Cluster, Machine, closed_loop, run
 from kvrelay_common.limits import MAX_INDEXED_PAGES
 from kvrelay_coordinator.core.cluster.workers import Backoff
 from kvrelay_coordinator.core.lifecycle.history import History
@@ -14,7 +14,7 @@ from kvrelay_coordinator.core.lifecycle.plan import RouteReason
 from kvrelay_coordinator.core.placement.planner import NoRoom, NoWorker, Planner
 from kvrelay_coordinator.core.placement.policies.local import Local
 from kvrelay_coordinator.core.placement.policies.remote import Remote
-from kvrelay_coordinator.core.placement.queue import Move, Queue
+from kvrelay_coordinator.core.placement.queue import MovePrefill, Queue
 from kvrelay_coordinator.core.placement.tickets import Order, Ticket
 
 
@@ -93,10 +93,10 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
     queue = Queue(pair, AUTO, 30)
     queue.add(Ticket(Order(0, 0), wanted := demand(2000)), 0)
     ((_, placement),) = queue.dispatch(0)
-    placement.is_movable = True
+    placement.is_interruptible = True
     assert (placement.plan.prefill.address, queue.rebalance(0)) == ("prefill-0", [])
     pair.views[1].claims = {placement.decode_claim}
-    assert (queue.rebalance(0), queue.rebalance(0)) == ([Move(placement)], [])
+    assert (queue.rebalance(0), queue.rebalance(0)) == ([MovePrefill(placement)], [])
 
     # The new worker refuses at first. For a while, that does not send the prompt back.
     queue.free(placement)
@@ -124,7 +124,7 @@ def test_a_failing_worker_is_backed_off_and_probed_back_in():
 
 def test_in_simulation_auto_beats_a_fixed_pair_and_keeps_the_budget():
     def simulate(pinned):
-        return summarize(Simulation([CPU, CPU], ["prefill", "decode"], AUTO, 5e8, pinned).run(Shape()))
+        return summarize(run(Cluster([CPU, CPU], ["prefill", "decode"], AUTO, 5e8, pinned), closed_loop(Shape())))
 
     auto, fixed = simulate(False), simulate(True)
     assert auto["tokens_per_s"] > fixed["tokens_per_s"]

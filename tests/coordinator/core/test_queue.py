@@ -4,6 +4,7 @@ import pytest
 
 from coordinator.core.fleets import AUTO, demand, fleet, hold, queue_prompts, report, run_streams
 from kvrelay_coordinator.core.placement.planner import Planner
+from kvrelay_coordinator.core.placement.prefixes import Prefixes
 from kvrelay_coordinator.core.placement.queue import Expire, Queue
 from kvrelay_coordinator.core.placement.tickets import Order, Ticket
 
@@ -94,9 +95,9 @@ def test_a_dispatch_plans_once_however_many_wait(obstacle, monkeypatch):
         run_streams(view, 8)
     queue, tickets = queued(directory, *[wanted] * 2000)
     queue.dispatch(0)
-    looks, plan, follows = [], Planner.plan, Queue._follows
-    monkeypatch.setattr(Planner, "plan", lambda *args: looks.append("plan") or plan(*args))
-    monkeypatch.setattr(Queue, "_follows", lambda *args: looks.append("prefix") or follows(*args))
+    looks, plan, follows = [], Planner.plan, Prefixes.follow
+    monkeypatch.setattr(Planner, "plan", lambda *args, **more: looks.append("plan") or plan(*args, **more))
+    monkeypatch.setattr(Prefixes, "follow", lambda *args: looks.append("prefix") or follows(*args))
     assert queue.dispatch(0) == []
     assert looks == ([] if obstacle == "following" else ["prefix", "plan"])
     for ticket in tickets:

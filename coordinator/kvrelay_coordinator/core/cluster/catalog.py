@@ -22,6 +22,10 @@ class Binding:
     # How far a rotating window may run, or why it may not.
     rotation_tokens: int = 0
     no_rotation: str = ""
+    # As in a worker's report, for a model that embeds or ranks.
+    pooling: str = ""
+    dimensions: int = 0
+    pool_call_tokens: int = 0
 
     @property
     def system_fingerprint(self) -> str:
@@ -141,6 +145,9 @@ class Catalog:
             kins=frozenset(kin for worker in same for kin in worker.report.accepts_kin),
             rotation_tokens=least.rotation_tokens,
             no_rotation=least.no_rotation,
+            pooling=chosen.report.pooling,
+            dimensions=chosen.report.dimensions,
+            pool_call_tokens=chosen.report.pool_call_tokens,
         )
 
     def _models_meant(self, name: str) -> set[str]:

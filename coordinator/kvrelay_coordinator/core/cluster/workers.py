@@ -1,6 +1,6 @@
 """What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
@@ -11,9 +11,6 @@ from kvrelay_common.pages import fingerprint_digest
 from kvrelay_coordinator.core.cluster.index import Holders, PageIndex
 
 _UNKNOWN_PACE = Pace(Line(0), Line(0), 0, 0)
-# A second that a worker's streams lose, against a second until a first token. It does not grow with their number, or
-# a busy decode worker would never spend its slack.
-_STALL_WEIGHT = 0.4
 _FREE_FAILURES = 2
 _FIRST_BACKOFF_S = 0.5
 _MAX_BACKOFF_S = 15.0
@@ -47,6 +44,9 @@ class Claim:
     decodes: bool
     # The part of a prompt that the worker still has to evaluate for it.
     unread: range = range(0)
+    priority: int = 0
+    # False until its stream's first token.
+    has_started: bool = True
 
 
 class Profile(NamedTuple):
@@ -61,6 +61,8 @@ class Profile(NamedTuple):
     projector: str = ""
     max_prefill_tokens: int = 0
     features: frozenset[int] = frozenset()
+    # It embeds or ranks, and generates nothing.
+    pools: bool = False
 
 
 @dataclass(eq=False)
@@ -70,7 +72,7 @@ class WorkerView:
     address: str
     holders: InitVar[Holders]
     # Called when its profile or its context length has changed.
-    on_new_profile: Callable[[], None]
+    on_new_profile: Callable[[], None] = lambda: None
     state: str = "unreachable"
     # The last report with a model in it. It outlives the worker, so that requests know what to wait for.
     report: wpb.WatchResponse = field(default_factory=wpb.WatchResponse)
@@ -124,6 +126,7 @@ class WorkerView:
             projector=report.projector,
             max_prefill_tokens=report.max_prefill_tokens,
             features=frozenset(report.features),
+            pools=bool(report.pooling),
         )
         if (profile, report.context_tokens) != (self.profile, self.context_tokens):
             self.profile, self.context_tokens = profile, report.context_tokens
@@ -141,31 +144,20 @@ class WorkerView:
     def slots_taken(self) -> int:
         return len(self.claims) + self.report.foreign_slots
 
-    @property
-    def streams(self) -> int:
-        return sum(claim.decodes for claim in self.claims) + self.report.foreign_slots
-
-    def prefill_cost_s(self, start: int, end: int, gap_s: float) -> tuple[float, float]:
-        """The time that one more prefill adds to first tokens, and what it costs the streams here.
-
-        The shortest prompt goes first, so it waits for some and delays the others.
-        """
-        pace, streams = self.pace, self.streams
-        own_s = pace.prefill_s(start, end)
-        others_s = sum(min(pace.prefill_s(c.unread.start, c.unread.stop), own_s) for c in self.claims if c.unread)
-        slowdown = pace.slowdown(streams, gap_s, start, end)
-        return (own_s + others_s) * slowdown, _STALL_WEIGHT * own_s * slowdown if streams else 0.0
-
     def link_bytes_per_s(self, peer: "WorkerView") -> float:
         """The speed between the two workers, as measured by whichever of them dialled."""
         ours, theirs = self.report.link_bytes_per_s, peer.report.link_bytes_per_s
         return ours.get(peer.peer_address) or theirs.get(self.peer_address) or ASSUMED_LINK_BYTES_PER_S
 
-    def has_room(self, cells: int, now_s: float) -> bool:
+    def has_room(self, cells: int, now_s: float, spare_slots: int = 0) -> bool:
         """Whether it would grant one more slot of this many cells."""
-        if len(self.claims) >= self.open_slots or now_s < self.full_until_s:
+        return now_s >= self.full_until_s and self.fits(cells, self.claims, spare_slots)
+
+    def fits(self, cells: int, claims: Collection[Claim], spare_slots: int) -> bool:
+        """Whether, beside these of its claims, a slot of this many cells fits with so many slots to spare."""
+        if len(claims) + spare_slots >= self.open_slots:
             return False
-        taken = self.report.foreign_cells + sum(claim.cells for claim in self.claims)
+        taken = self.report.foreign_cells + sum(claim.cells for claim in claims)
         return taken + cells <= self.report.status.cells
 
     def link_to(self, receiver: "WorkerView") -> Backoff:
@@ -174,6 +166,10 @@ class WorkerView:
     def takes_state_of(self, sender: "WorkerView") -> bool:
         return sender.fingerprint == self.fingerprint or sender.profile.kin in self.profile.accepts_kin
 
-    def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
+    def is_backing_off(self, receiver: "WorkerView", now_s: float) -> bool:
+        """Whether its link to the receiver has failed too often to be used now."""
         link = self.link_backoffs.get(receiver.address)
-        return self.ready and receiver.takes_state_of(self) and (link is None or now_s >= link.until_s)
+        return link is not None and now_s < link.until_s
+
+    def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
+        return self.ready and receiver.takes_state_of(self) and not self.is_backing_off(receiver, now_s)

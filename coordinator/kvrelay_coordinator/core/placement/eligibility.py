@@ -49,7 +49,8 @@ class Eligibility:
         self._sending_profiles = {group[0].profile for group in self._sending_groups}
 
     def _has_weights(self, worker: WorkerView) -> bool:
-        return self.demand.binding.reaches(worker) and self.demand.fingerprint in (None, worker.fingerprint)
+        demand, is_of_use = self.demand, worker.profile.pools == self.demand.pools
+        return is_of_use and demand.binding.reaches(worker) and demand.fingerprint in (None, worker.fingerprint)
 
     def _suits_decode(self, worker: WorkerView) -> bool:
         return self.demand.binding.covers(worker) and self.demand.features <= worker.profile.features
@@ -60,11 +61,11 @@ class Eligibility:
     # What a worker is able to do.
 
     def can_decode(self, worker: WorkerView) -> bool:
-        fits = self.demand.least_context_tokens <= worker.context_tokens
+        fits = self.demand.pools or self.demand.least_context_tokens <= worker.context_tokens
         return fits and worker.ready and worker.profile in self._decode_profiles
 
     def can_prefill(self, worker: WorkerView) -> bool:
-        fits = self.demand.prompt.n_tokens <= worker.context_tokens
+        fits = self.demand.pools or self.demand.prompt.n_tokens <= worker.context_tokens
         return fits and worker.ready and worker.profile in self._prefill_profiles
 
     # What it is allowed to do.

@@ -4,15 +4,23 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.pages import PAGE_TOKENS
 from kvrelay_coordinator.core.cluster.directory import Directory, Group
-from kvrelay_coordinator.core.cluster.prompt import PromptKeys
 from kvrelay_coordinator.core.cluster.workers import WorkerView
+from kvrelay_coordinator.core.lifecycle.demand import Demand
+from kvrelay_coordinator.core.lifecycle.history import History
+from kvrelay_coordinator.core.placement.load import Budget, Load
 
 # In a fleet up to this size, placement looks at every worker.
-SMALL_FLEET = 20
+SMALL_FLEET = 8
 # In a larger one, it looks at this many of those that hold the prompt's longest cached prefix.
-_HOLDERS = 4
+_HOLDERS = 3
+
+
+def uses_cache(demand: Demand, history: History) -> bool:
+    """False for a job whose whole prompt has to be evaluated, whatever a cache holds."""
+    return not (history.cold or demand.pools or wpb.FEATURE_PROMPT_LOGPROBS in demand.features)
 
 
 class Reuse(NamedTuple):
@@ -26,9 +34,11 @@ class Reuse(NamedTuple):
 class Estimates:
     """The estimates for one prompt at one moment. Each is made when it is first asked for."""
 
-    def __init__(self, prompt: PromptKeys, warm: Mapping[str, int], gap_s: float, now_s: float, *, cold: bool) -> None:
+    def __init__(self, demand: Demand, history: History, warm: Mapping[str, int], budget: Budget, now_s: float) -> None:
         """`warm` has, by address, the tokens that a worker has just computed and may not have reported yet."""
-        self._prompt, self._warm, self._cold, self._gap_s, self._now_s = prompt, warm, cold, gap_s, now_s
+        self._prompt, self._priority, self._cold = demand.prompt, demand.priority, not uses_cache(demand, history)
+        self._warm, self._budget, self._now_s = warm, budget, now_s
+        self._loads: dict[WorkerView, Load] = {}
         # The workers that are known to have some of the prompt, and the one with the most first.
         self.holders: list[WorkerView] = []
         self._cached: dict[WorkerView, int] = {}
@@ -45,8 +55,8 @@ class Estimates:
                 addresses += itertools.islice(directory.holders(self._prompt.under(fingerprint))[1], _HOLDERS)
             workers = directory.find(dict.fromkeys(addresses))
         self.holders = [worker for worker in workers if worker.ready and self._cached_tokens(worker)]
-        # On a tie a decode worker first, since it may also hold an answer that the index cannot see.
-        self.holders.sort(key=lambda worker: (-self._cached[worker], worker.role == "prefill"))
+        # On a tie first those that may also hold an answer, which the index cannot see.
+        self.holders.sort(key=lambda w: (-self._cached[w], w.address not in self._warm, w.role == "prefill"))
 
     @property
     def least_uncached_tokens(self) -> int:
@@ -61,11 +71,16 @@ class Estimates:
             self._reuses[worker] = self._find_reuse(worker)
         return self._reuses[worker]
 
+    def load(self, worker: WorkerView) -> Load:
+        if worker not in self._loads:
+            self._loads[worker] = Load.of(worker, self._budget, self._priority)
+        return self._loads[worker]
+
     def prefill_cost_s(self, worker: WorkerView) -> tuple[float, float]:
         """The time until the worker has evaluated the prompt, and what that costs the streams that run there."""
         if worker not in self._costs:
             reuse = self.reuse(worker)
-            wait_s, stall_s = worker.prefill_cost_s(reuse.cached_tokens, self._prompt.n_tokens, self._gap_s)
+            wait_s, stall_s = self.load(worker).prefill_cost_s(reuse.cached_tokens, self._prompt.n_tokens)
             self._costs[worker] = reuse.pull_s + wait_s, stall_s
         return self._costs[worker]
 

@@ -34,14 +34,25 @@ class Planner:
         self._directory, self._policy = directory, policy
         self._random = random.Random(0)
 
-    def plan(
-        self, demand: Demand, history: History, warm: Mapping[str, int], now_s: float, ahead: Sequence[Room] = ()
-    ) -> Plan | NoWorker | NoRoom:
-        """The best plan for a job, or what it has to wait for. `ahead` is what the jobs before it wait for."""
-        estimates = Estimates(demand.prompt, warm, self._policy.max_gap_s, now_s, cold=history.cold)
+    def rules(self, demand: Demand, history: History, warm: Mapping[str, int], now_s: float) -> Eligibility:
+        estimates = Estimates(demand, history, warm, self._policy.budget, now_s)
         rules = Eligibility(demand, history, self._directory, estimates, self._policy, now_s)
         estimates.find_holders(self._directory, rules.groups)
-        room = Room(rules, ahead)
+        return rules
+
+    def plan(
+        self,
+        demand: Demand,
+        history: History,
+        warm: Mapping[str, int],
+        now_s: float,
+        ahead: Sequence[Room] = (),
+        *,
+        is_overdue: bool = False,
+    ) -> Plan | NoWorker | NoRoom:
+        """The best plan for a job, or what it has to wait for. `ahead` is what the jobs before it wait for."""
+        rules = self.rules(demand, history, warm, now_s)
+        room = Room(rules, ahead, is_overdue=is_overdue)
         if demand.decode_worker:
             return _as_named(rules, room)
         if not rules.is_servable:
@@ -51,7 +62,7 @@ class Planner:
             return NoRoom(room)
         best = min(candidates, key=lambda candidate: self._rank(candidate, demand, history))
         reason, fallback = explain(best, candidates, rules, self._directory)
-        reuse = estimates.reuse(best.prefill)
+        reuse = rules.estimates.reuse(best.prefill)
         # Images are large, so they go only to the worker that is meant to read them.
         is_alike = best.prefill.fingerprint == best.decode.fingerprint and not demand.projector
         return Plan(

@@ -6,11 +6,10 @@ from typing import ClassVar, NamedTuple
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.plan import RouteReason
+from kvrelay_coordinator.core.placement.load import ANSWER_TOKENS, Budget, Load
 
 # Below this, a handoff's round trips cost more than the pause that it spares other streams.
 SHORT_TOKENS = 128
-# A worker's streams count by the time that this much of the answer would take beside them.
-_ANSWER_TOKENS = 64
 # Roles are preferences. A prefill worker takes a stream once it would run there this many steps faster per token,
 # and a decode worker takes a long prompt once that is sooner by this factor and this margin.
 _ROLE_STEPS = 1.5
@@ -27,6 +26,8 @@ class Candidate(NamedTuple):
     first_token_s: float
     # What the prefill costs the streams that run beside it.
     stall_s: float
+    # The decode worker's.
+    load: Load
     # The decode worker evaluates the prompt itself, and has fewer than SHORT_TOKENS to do.
     is_short: bool = False
 
@@ -45,26 +46,31 @@ class Policy:
     """Ranks candidates. It sees only eligible ones, so no policy can break a hard rule."""
 
     max_gap_s: float
+    max_hold_s: float = 0.0
 
     # Whether a prompt may be handed off at all, and whether a short one is.
     hands_off: ClassVar[bool] = True
     hands_off_short: ClassVar[bool] = False
     # Whether a worker that is not pinned may take the other role's work while a worker of that role is up.
     crosses_roles: ClassVar[bool] = False
-    # Whether a prefill may move to a worker that has become idle.
-    moves_prefills: ClassVar[bool] = False
+    # Whether prefills and streams move when that pays. Under any policy, streams move off a worker that drains.
+    rebalances: ClassVar[bool] = False
     # Set if every job is meant to be handed off: the reason that traces give. Any other plan is then a fallback.
     handoff_reason: ClassVar[RouteReason | None] = None
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.max_gap_s, self.max_hold_s)
+
     def rank(self, candidate: Candidate, demand: Demand) -> tuple[float, ...]:
         """The lowest wins: by default, the earliest first token and answer on a worker that keeps the gap budget."""
-        decode, pace = candidate.decode, candidate.decode.pace
-        round_s = pace.round_s(decode.streams + 1)
-        answer_s = _ANSWER_TOKENS * round_s
-        has_own_work = False
+        decode, load = candidate.decode, candidate.load
+        round_s = decode.pace.round_s(load.streams + load.coming + 1)
+        answer_s, has_own_work = load.stream_cost_s(), False
         if decode.role == "prefill":
-            answer_s += _ANSWER_TOKENS * _ROLE_STEPS * pace.step_s + _ROLE_PROMPTS * pace.prefill_s(0, demand.n_tokens)
-            has_own_work = any(claim.unread for claim in decode.claims)
+            answer_s += _ROLE_STEPS * ANSWER_TOKENS * decode.pace.step_s
+            answer_s += _ROLE_PROMPTS * decode.pace.prefill_s(0, demand.n_tokens)
+            has_own_work = bool(load.prompts_s)
         prefill_s = candidate.first_token_s + candidate.stall_s
         if decode.role == "prefill" or not (candidate.is_short or candidate.prefill.role == "prefill"):
             prefill_s = against_role(prefill_s)

@@ -1,20 +1,27 @@
 """A job's place in the queue, and then its slots on the workers."""
 
-import bisect
+import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from kvrelay_coordinator.core.cluster.workers import Claim, WorkerView
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.history import History
 from kvrelay_coordinator.core.lifecycle.plan import Plan, RouteReason
+from kvrelay_coordinator.core.placement.shares import Account
 
 
-class Order(NamedTuple):
-    """The lowest goes first. A job keeps its order when it comes back for another attempt."""
+@dataclass(eq=False)
+class Order:
+    """A job's standing in the queue, which it keeps from one attempt to the next. The queue writes the defaults."""
 
     request: int
     job: int
+    # It has had a slot, so its request is never shed.
+    has_begun: bool = False
+    # It goes before others of its priority, whatever they have been served: it has lost its slot, or been promised one.
+    has_turn: bool = False
+    # The address of the worker that has its parked stream.
+    parked_on: str = ""
 
 
 @dataclass(eq=False)
@@ -26,8 +33,13 @@ class Ticket:
     history: History = field(default_factory=History)
     # The queue writes the rest.
     queued_s: float = 0.0
-    # By address: the tokens of this prompt that a worker has just computed for another job.
+    account: Account = field(init=False)
+    # By address: the tokens of this prompt that a worker has just computed.
     warm: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.order.request, self.order.job
 
     @property
     def prefix_keys(self) -> list[bytes]:
@@ -35,33 +47,34 @@ class Ticket:
         return self.demand.prompt.under(self.demand.binding.weights.encode()).pages
 
 
-class Lane:
-    """Tickets that wait for the same thing, in their order."""
-
-    def __init__(self) -> None:
-        self.tickets: list[Ticket] = []
-        self.no_worker_since_s: float | None = None
-
-    def add(self, ticket: Ticket) -> None:
-        bisect.insort(self.tickets, ticket, key=lambda other: other.order)
-
-    def remove(self, ticket: Ticket) -> None:
-        del self.tickets[bisect.bisect_left(self.tickets, ticket.order, key=lambda other: other.order)]
-
-
 class Placement:
     """A plan, and its claims on the workers until they are given back."""
 
     def __init__(self, ticket: Ticket, plan: Plan) -> None:
-        self.ticket, self.plan, self.n_prompt = ticket, plan, ticket.demand.prompt.n_tokens
-        self.decode_claim = Claim(ticket.demand.n_tokens, decodes=True)
-        self._prefill_claim = Claim(self.n_prompt, decodes=False) if plan.hands_off else self.decode_claim
-        # Set by whoever runs the attempt, once it could be interrupted to go on elsewhere.
-        self.is_movable = False
-        # The tickets that wait for this prefill, by the length of the prefix that they share with it.
-        self.followers: dict[int, Lane] = {}
+        demand = ticket.demand
+        self.ticket, self.plan, self.n_prompt = ticket, plan, demand.prompt.n_tokens
+        self.priority, self.accepted_tokens = demand.priority, demand.accepted_tokens
+        cells = 0 if demand.pools else demand.n_tokens
+        self.decode_claim = Claim(cells, decodes=demand.max_tokens > 0, priority=self.priority, has_started=False)
+        self._prefill_claim = self.decode_claim
+        if plan.hands_off:
+            self._prefill_claim = Claim(self.n_prompt, decodes=False, priority=self.priority)
+        # Set by whoever runs the attempt: it can be interrupted, and its stream can move with its state.
+        self.is_interruptible = self.stream_movable = False
+        # It is not parked before its answer has this length.
+        self.safe_until_tokens = 0
+        # When its stream's last move ended.
+        self.settled_s = -math.inf
+        # While its stream moves: the receiver, and the slot there.
+        self.target: WorkerView | None = None
+        self._target_claim = self.decode_claim
         self.claim()
         self.advance(plan.cached_tokens)
+
+    @property
+    def tokens_to_come(self) -> int:
+        """The most that its answer may still grow."""
+        return self.ticket.demand.max_tokens - self.accepted_tokens
 
     def claim(self) -> None:
         self.plan.decode.claims.add(self.decode_claim)
@@ -69,13 +82,26 @@ class Placement:
 
     def unclaim(self) -> None:
         self.free_prefill_slot()
+        self.end_move(moved=False)
         self.plan.decode.claims.discard(self.decode_claim)
+
+    def workers(self) -> list[WorkerView]:
+        """Those on which it holds a slot."""
+        prefill, decode = self.plan.prefill, self.plan.decode
+        is_sending = self._prefill_claim is not self.decode_claim and self._prefill_claim in prefill.claims
+        return [decode, prefill] if is_sending else [decode]
 
     def advance(self, done_tokens: int) -> None:
         self.done_tokens, self._prefill_claim.unread = done_tokens, range(done_tokens, self.n_prompt)
 
+    def generated(self, accepted_tokens: int) -> None:
+        """Notes the answer's new length, and charges its caller and its request for it."""
+        self.ticket.account.charge(accepted_tokens - self.accepted_tokens)
+        self.accepted_tokens = accepted_tokens
+        self.decode_claim.cells = self._target_claim.cells = self.ticket.demand.tokens_held(accepted_tokens)
+
     def free_prefill_slot(self) -> None:
-        if self.plan.hands_off:
+        if self._prefill_claim is not self.decode_claim:
             self.plan.prefill.claims.discard(self._prefill_claim)
 
     def go_local(self) -> None:
@@ -84,6 +110,25 @@ class Placement:
         self.plan = replace(self.plan, prefill=self.plan.decode, reason=RouteReason.NO_PREFILL_WORKER)
         self._prefill_claim = self.decode_claim
         self.advance(0)
+
+    def begin_move(self, target: WorkerView) -> None:
+        """Claims a slot on the receiver. From now on the stream counts as load there, and not on the sender."""
+        self.target, self._target_claim = target, replace(self.decode_claim)
+        target.claims.add(self._target_claim)
+        self.decode_claim.decodes = False
+
+    def end_move(self, *, moved: bool) -> None:
+        """Gives back the slot that the stream is not in."""
+        if self.target is None:
+            return
+        self.target.claims.discard(self._target_claim)
+        if moved:
+            self.plan.decode.claims.discard(self.decode_claim)
+            self.target.claims.add(self.decode_claim)
+            self.plan = replace(
+                self.plan, decode=self.target, prefill=self.plan.prefill if self.plan.hands_off else self.target
+            )
+        self.target, self._target_claim, self.decode_claim.decodes = None, self.decode_claim, True
 
     def holders(self) -> list[WorkerView]:
         """The workers whose caches have the prompt once it is evaluated and handed off."""

@@ -7,4 +7,4 @@ class Auto(Policy):
     """Takes whichever workers are soonest. A role that is not pinned is only a preference."""
 
     crosses_roles = True
-    moves_prefills = True
+    rebalances = True
