@@ -47,6 +47,11 @@ def trigger(spelling: str) -> str:
     return re.sub(r':\s*"$', "", _BRACE_AFTER_TEXT.split(head)[0]).rstrip()
 
 
+def value_enders(keyed: KeyedArguments) -> str:
+    """The characters that can follow a quoted value. Templates do not escape quotes, so only these show its end."""
+    return "".join((marks.after + rest)[:1] for marks in keyed.marks for rest in (keyed.next_key, keyed.end))
+
+
 def call_id(seed: str, model_id: str) -> str:
     """A call's id for the client. It is unique whatever the model wrote, and carries that for `id_for_template`."""
     unique = f"call_{hashlib.sha256(seed.encode()).hexdigest()[:24]}"

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvrelay.v1.worker_pb2 import AnswerForm, KeyedArguments, Notation
 from kvrelay_common import json_schemas
-from kvrelay_common.answer_forms import KEY_BLANK
+from kvrelay_common.answer_forms import KEY_BLANK, value_enders
 from kvrelay_common.json_schemas import Shape
 from kvrelay_coordinator.output.cursor import Cursor, Reading
 from kvrelay_coordinator.output.values import MAX_KEY, ValueReader, as_json, as_string
@@ -102,7 +102,7 @@ class KeyedReader:
             if depth < _MAX_DEPTH and (yield from cursor.attempt(cursor.take(self._keyed.first_key), keep=False)):
                 return (yield from self._nested(shapes, "array" in types, closing, depth + 1))
         if self._keyed.quotes_strings or "string" not in types:
-            is_read = yield from self._values.value()
+            is_read = yield from self._values.value(value_enders(self._keyed) if self._keyed.quotes_strings else "")
             return is_read and (not closing or (yield from cursor.through(closing, lambda _: None)))
         if types == {"string"}:
             return (yield from self._values.text(closing))

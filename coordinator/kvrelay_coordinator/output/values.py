@@ -48,8 +48,11 @@ class ValueReader:
             yield from cursor.run(_INSIDE_QUOTES['"'] if in_string else _OUTSIDE_STRING, emit)
         return False
 
-    def value(self) -> Reading[bool]:
+    def value(self, enders: str = "") -> Reading[bool]:
+        """With `enders`, a value that is a string ends only at a quote that one of these characters follows."""
         cursor, closers = self._cursor, list[str]()
+        if enders and (is_string := (yield from self._string(enders))) is not None:
+            return is_string
         while True:
             yield from cursor.gap()
             character = yield from cursor.peek()
@@ -94,7 +97,7 @@ class ValueReader:
         self._emit(": ")
         return True
 
-    def _string(self) -> Reading[bool | None]:
+    def _string(self, enders: str = "") -> Reading[bool | None]:
         """None if no string starts here."""
         cursor = self._cursor
         if quote := self._notation.quote:
@@ -105,10 +108,13 @@ class ValueReader:
         self._emit('"')
         while True:
             yield from cursor.run(_INSIDE_QUOTES[quote], self._emit_inside_string)
-            if (character := (yield from cursor.next())) != "\\":
+            if (character := (yield from cursor.next())) == "\\":
+                yield from self._escape()
+            elif character and enders and (yield from cursor.peek()) not in enders:
+                self._emit_inside_string(character)
+            else:
                 self._emit('"' if character else "")
                 return bool(character)
-            yield from self._escape()
 
     def _escape(self) -> Reading[None]:
         """What follows a backslash. As in Python, an escape that means nothing stays as it is."""

@@ -34,6 +34,8 @@ def write_vocabulary(path, template, kind):
     kinds = gguf.TokenType
     tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL, "\u2581": kinds.NORMAL}
     tokens["<|im_end|>"] = kinds.CONTROL
+    if kind != "text" and "<|calls|>" in template:  # Without this one, llama.cpp takes Solar's <|end|> for the end.
+        tokens["<|flush|>"] = kinds.CONTROL
     tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
     # Tags such as <item> are data, and never tokens.
     for marker in (m for m in MARKER.findall(template) if m not in tokens and not re.search(r"^</?[a-z]+>$|'", m)):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from kvrelay.v1.worker_pb2 import AnswerForm, KeyedArguments, Notation
-from kvrelay_common.answer_forms import KEY_BLANK, trigger
+from kvrelay_common.answer_forms import KEY_BLANK, trigger, value_enders
 from kvrelay_common.json_schemas import Shape
 from kvrelay_worker.prompts.answers.lark import ANY, either, quoted, without
 from kvrelay_worker.prompts.answers.values import Values, exact_schema
@@ -78,6 +78,11 @@ class Keyed:
         if self._is_nested and any(shape["type"] == "null" for shape in notated):
             options.append(f"{before} {after}")
 
+        free = [shape for shape in notated if shape["type"] == "string" and self._schema.is_free_text(shape)]
+        if free:  # Only a form that quotes its strings has them in its notation.
+            options.append(f"{before} {self._loosely_quoted()} {after}")
+            notated = [shape for shape in notated if shape not in free]
+
         texts = [self._schema.text(shape, path) for shape in bare]
         if any("enum" not in shape for shape in bare):
             # The lexer would never leave such text for a value in the notation, so the text must cover those too.
@@ -86,6 +91,11 @@ class Keyed:
             return either(options)
         values = either([*(self._lark.lexeme(text) for text in texts), self._values.one_of(notated, path)])
         return either([*options, values and f"{before} {values} {after}"])
+
+    def _loosely_quoted(self) -> str:
+        """A string in which a quote needs no escape, unless what may follow a value comes next."""
+        enders = "".join(rf"\x{{{ord(character):x}}}" for character in value_enders(self._keyed))
+        return self._lark.lexeme(either([rf"/{q}([^{q}\\]|{q}*\\(?s:.)|{q}+[^{q}\\{enders}])*{q}+/" for q in "'\""]))
 
     def _as_text(self, shape: Shape, path: str, *, is_free: bool) -> str:
         """A lexeme's body for a value that is no string, where it shares its marks with a string."""
