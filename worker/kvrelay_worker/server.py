@@ -24,6 +24,7 @@ from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.pooling.runtime import PoolingRuntime
 from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
+from kvrelay_worker.rpc.standing import Standing
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.startup import succession
 from kvrelay_worker.startup.assembly import Parts, assemble
@@ -78,23 +79,24 @@ class _Worker:
         self._listener = Listener(config.listen, _SERVICES, 2 * MAX_MESSAGE_BYTES, tls=security.node_tls(), gate=gate)
         self._addresses = {"listen": self._listener.address}
         worker_id = config.id or f"{socket.gethostname()}:{split_address(self._listener.address)[1]}"
-        self._service = WorkerService(config, worker_id, parts.encoder, self._listener.set_serving)
+        self._standing = Standing(config, worker_id, self._listener.set_serving)
         self._thread, self._files = EngineThread(), FileWatch()
         if legacy:
-            self._service.draining = legacy.draining
-            self._service.served_models = dict.fromkeys(legacy.served_models)
+            self._standing.draining = legacy.draining
+            self._standing.served_models = dict.fromkeys(legacy.served_models)
 
     async def listen(self, stack: AsyncExitStack, announce: Announce) -> None:
         """Starts the servers, which `stack` stops."""
-        config, service, server = self._config, self._service, self._listener.server
+        config, standing, server = self._config, self._standing, self._listener.server
+        service = WorkerService(standing, self._parts.encoder)
         add_WorkerServiceServicer_to_server(service, server)  # type: ignore[arg-type]
-        add_OperatorServiceServicer_to_server(OperatorService(service), server)  # type: ignore[arg-type]
-        add_LinkServiceServicer_to_server(LinkService(service, config.security.node), server)  # type: ignore[arg-type]
+        add_OperatorServiceServicer_to_server(OperatorService(standing), server)  # type: ignore[arg-type]
+        add_LinkServiceServicer_to_server(LinkService(standing, config.security.node), server)  # type: ignore[arg-type]
         stack.push_async_callback(self._close_runtime)
         if config.metrics:
             from kvrelay_worker.rpc.metrics_listener import listening
 
-            address = await stack.enter_async_context(listening(config.metrics, service, config.security))
+            address = await stack.enter_async_context(listening(config.metrics, standing, config.security))
             self._addresses["metrics"] = address
             log.info("serving /metrics, /health and /ready on %s", address)
         await self._listener.set_serving(False)
@@ -104,18 +106,18 @@ class _Worker:
             announce(self._addresses)
 
     async def _close_runtime(self) -> None:
-        if runtime := self._service.runtime:
+        if runtime := self._standing.runtime:
             await runtime.links.close()
             runtime.cache.close(_DRAIN_S)
 
     async def run(self, stop: asyncio.Event) -> succession.Legacy | None:
         """Returns once it has left service; with a legacy if the model is to be loaded afresh."""
-        config, service = self._config, self._service
+        config, standing = self._config, self._standing
         work = [self._load_and_serve(), self._watch_files(), stop.wait()]
         if config.etcd:
             from kvrelay_worker.startup.registration import register
 
-            work.append(register(config.etcd, service.instance, config.advertise or self._listener.address))
+            work.append(register(config.etcd, standing.instance, config.advertise or self._listener.address))
         tasks = [asyncio.create_task(coroutine) for coroutine in work]
         try:
             for finished in await first_of(*tasks):
@@ -125,7 +127,7 @@ class _Worker:
         except FileChangedError as error:
             log.error("%s: leaving service, to load the model afresh", error)
             files = sorted({*map(str, self._files.paths), *(self._legacy.files if self._legacy else ())})
-            legacy = succession.Legacy(self._addresses, files, service.draining, list(service.served_models))
+            legacy = succession.Legacy(self._addresses, files, standing.draining, list(standing.served_models))
             await self._give_up(Fault(Reason.MODEL_CHANGED, str(error)))
             return legacy
         except UnfitError as error:
@@ -146,25 +148,25 @@ class _Worker:
             log.error("%s: waiting for the model's files to be put right", error)
             await succession.until_changed(self._legacy.files, stamps)
             raise FileChangedError("the model's files have changed again") from None
-        assert self._service.model is not None
+        assert self._standing.model is not None
         while not self._thread.ended.done():
-            if self._service.model.scheduler.watchdog.is_hopeless(time.monotonic()):
+            if self._standing.model.scheduler.watchdog.is_hopeless(time.monotonic()):
                 raise UnfitError("the engine has hung for good")
             await asyncio.wait([self._thread.ended], timeout=HEARTBEAT_S)
         self._thread.ended.result()
 
     async def _load(self) -> None:
-        config, thread, service, address = self._config, self._thread, self._service, self._listener.address
+        config, thread, standing, address = self._config, self._thread, self._standing, self._listener.address
         links = Links(config.zstd, config.security.node, shared_at=address if config.shared_memory else None)
         self._files.survive_truncation()
         loaded = thread.start(
-            lambda: assemble(config, self._parts, self._helpers, thread, links, service.dispatch, self._files)
+            lambda: assemble(config, self._parts, self._helpers, thread, links, standing.dispatch, self._files)
         )
         await first_of(loaded, thread.ended)
         if not loaded.done():
             thread.ended.result()
         runtime = loaded.result()
-        await service.set_runtime(runtime)
+        await standing.set_runtime(runtime)
         if isinstance(runtime, PoolingRuntime):
             log.info("serving %s on %s: %s", runtime.model_name, address, runtime.summary(config.threads))
             return
@@ -182,17 +184,17 @@ class _Worker:
             self._files.check()
 
     async def _hand_back(self, why: Fault, move_s: float = 0.0) -> None:
-        self._service.stopping = True
-        await self._service.set_draining(True)
-        await self._service.hand_back(why, move_s)
+        self._standing.stopping = True
+        await self._standing.set_draining(True)
+        await self._standing.hand_back(why, move_s)
 
     async def _shut_down(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_S):
                 await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"), _MOVE_S)
-                await self._service.drained()
+                await self._standing.drained()
                 self._thread.stop()
-                if self._service.model:
+                if self._standing.model:
                     await asyncio.wait([self._thread.ended])
 
     async def _give_up(self, why: Fault) -> None:
@@ -200,4 +202,4 @@ class _Worker:
         await self._hand_back(why)
         self._thread.abandon(why)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._service.calls_ended(), _UNFIT_DRAIN_S)
+            await asyncio.wait_for(self._standing.calls_ended(), _UNFIT_DRAIN_S)

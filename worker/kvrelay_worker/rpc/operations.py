@@ -12,7 +12,8 @@ from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1.operator_pb2_grpc import LinkServiceStub
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.network import PROBE_S, describe_failure, open_channel, typed_errors
-from kvrelay_worker.rpc.service import Context, WorkerService
+from kvrelay_worker.rpc.service import Context
+from kvrelay_worker.rpc.standing import Standing
 
 # How long the streams get to move with their state.
 _MOVE_S = 10.0
@@ -21,7 +22,7 @@ _MOVE_S = 10.0
 class OperatorService:
     """Drains this worker, and lets it take work again."""
 
-    def __init__(self, worker: WorkerService) -> None:
+    def __init__(self, worker: Standing) -> None:
         self._worker = worker
 
     def _check_name(self, name: str) -> None:
@@ -55,7 +56,7 @@ class OperatorService:
 class LinkService:
     """Lets a coordinator find out whether its workers reach each other."""
 
-    def __init__(self, worker: WorkerService, credentials: Credentials) -> None:
+    def __init__(self, worker: Standing, credentials: Credentials) -> None:
         self._worker, self._credentials = worker, credentials
 
     async def Identify(self, request: opb.IdentifyRequest, context: Context) -> opb.IdentifyResponse:
