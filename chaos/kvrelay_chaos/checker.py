@@ -16,6 +16,8 @@ _NOTICE_S = 2.0
 
 @dataclass
 class Report:
+    """The verdict on a run, and its figures."""
+
     requests: int = 0
     answered: int = 0
     cancelled: int = 0
@@ -47,6 +49,8 @@ class Report:
     fallbacks: dict[str, int] = field(default_factory=dict)
     pauses: dict[str, measures.Pauses] = field(default_factory=dict)
     memory: dict[str, measures.Footprint] = field(default_factory=dict)
+    # Of running streams, with their state.
+    moves: int = 0
 
     @property
     def ok(self) -> bool:
@@ -81,13 +85,14 @@ def _count(report: Report, request: Request) -> None:
     report.cancelled += request.outcome == "cancelled"
     report.stalled += request.mischief == "stall"
     report.handoffs += sum(answer.route == "remote" for answer in request.answers)
+    report.moves += sum(answer.moves for answer in request.answers)
     report.drafted += sum(answer.drafted for answer in request.answers)
     report.accepted += sum(answer.accepted for answer in request.answers)
     report.cache_hits += sum(answer.cached_tokens >= PAGE_TOKENS for answer in request.answers)
 
 
 def check(records: Iterable[Record], oracles: Mapping[str, Oracle]) -> Report:
-    """`oracles` are by the digest of their weights. It reads the records once, and keeps no answer."""
+    """Judges a history, which it reads once. `oracles` are by the digest of their weights."""
     report, fleet, healed = Report(), Fleet({}, []), False
     faults: list[Fault] = []
     samples: list[Memory] = []

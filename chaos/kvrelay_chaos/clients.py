@@ -27,14 +27,14 @@ def _take(answer: Answer, delta: Delta) -> None:
         answer.tool_calls[part.index][2] += part.arguments
     if trace := delta.trace:
         answer.route, answer.cached_tokens = trace.route, trace.cached_tokens
-        answer.drafted, answer.accepted = trace.drafted, trace.accepted
+        answer.drafted, answer.accepted, answer.moves = trace.drafted, trace.accepted, trace.moves
         answer.fallbacks = [fallback.reason for fallback in trace.fallbacks]
         lost = [one.worker for one in trace.fallbacks if one.reason in (Reason.DECODE_LOST, Reason.DRAINING)]
         answer.decode_workers = [*lost, trace.decode_worker]
 
 
 async def send(sdk: AsyncClient, history: History, ask: Ask, name: str, client: int) -> Request:
-    """If it is cancelled, the request is recorded as hung."""
+    """Sends one request and records it; as hung, if this is cancelled."""
     request = Request(name, ask.kind, client, ask.options, history.now_s())
     request.answers = [Answer() for _ in range(ask.options.get("n", 1))]
     heard_s: dict[int, float] = {}

@@ -41,7 +41,7 @@ class Link:
 
 
 class Cluster:
-    """`stack` owns the processes and proxies. After the constructor, call it from one event loop only."""
+    """Starts, stops and inspects the servers of a run, which `stack` owns. Call it from one event loop only."""
 
     def __init__(
         self,

@@ -14,14 +14,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import grpc
+
 from kvrelay import AsyncClient
 from kvrelay.errors import ClusterStartError, InvalidRequestError, KvrelayError, UnavailableError
+from kvrelay.v1 import operator_pb2 as opb
+from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
 from kvrelay_chaos import accidents
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
 from kvrelay_chaos.engine_faults import ENGINE_FAULTS, SUBTLE_FAULTS
 from kvrelay_chaos.frame_faults import FRAME_FAULTS, GROSS_FAULTS, LOGITS_FAULTS
 from kvrelay_chaos.proxy import Direction
 from kvrelay_chaos.rig import Node, WorkerNode
+from kvrelay_common.network import open_channel
 
 Lane = Literal["process", "network", "state"]
 Victims = Callable[[Cluster, random.Random], Sequence[Node]]
@@ -29,7 +34,7 @@ Victims = Callable[[Cluster, random.Random], Sequence[Node]]
 # Longer than gRPC's keepalive takes to give a connection up.
 _LONG_PARTITION_S = 11.0
 _CRAWL_S, _CRAWL_STEP_S = 0.5, 0.015
-_LONGEST_PAUSE_S = 7.0
+_LONGEST_PAUSE_S, _LONGEST_DRAIN_S = 7.0, 3.0
 # In the line that a worker logs once it serves.
 _LOADED = " as decode: "
 _TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
@@ -130,6 +135,25 @@ async def _break_engine(cluster: Cluster, rng: random.Random) -> Blow:
     await asyncio.sleep(1.0)
     landed = not worker.faults.held("broken")  # if not, it strikes at the worker's next step
     return Blow(worker.name, landed)
+
+
+async def _move_streams(damaged: bool, cluster: Cluster, rng: random.Random) -> Blow:
+    """Drains a decode worker and lets it take work again. If `damaged`, the first state that it sends is."""
+    worker = rng.choice(cluster.decode)
+    tickets = [worker.faults.arm(rng.choice([*FRAME_FAULTS, *LOGITS_FAULTS]), section=0)] if damaged else []
+    worker.faults.hold("slow", _CRAWL_STEP_S)  # or its answers would end before they could move
+    async with open_channel(worker.address) as channel:
+        operator = OperatorServiceStub(channel)
+        try:
+            landed = (await operator.Drain(opb.DrainRequest(), timeout=_LONGEST_DRAIN_S)).moved > 0
+        except grpc.aio.AioRpcError:  # a partition keeps a call of its open
+            landed = True
+        finally:
+            worker.faults.release("slow")
+            for ticket in tickets:
+                worker.faults.disarm(ticket)
+        await operator.Undrain(opb.UndrainRequest(), timeout=cluster.settings.patience)
+    return Blow(worker.name, landed, disabled=[worker])
 
 
 async def _send_hostile_prompt(cluster: Cluster, rng: random.Random) -> Blow:
@@ -270,6 +294,8 @@ KINDS: dict[str, Kind] = {
     "coordinator_pause": _midstream(_pause_coordinator),
     "weights_overwritten": _midstream(_spoil_weights, False),
     "weights_truncated": _midstream(_spoil_weights, True),
+    "move": _midstream(_move_streams, False),
+    "move_damaged": _midstream(_move_streams, True),
     "engine_breaks": _midstream(_break_engine),
     "hostile_prompt": Kind("state", _send_hostile_prompt),
     **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},

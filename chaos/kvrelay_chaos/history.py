@@ -30,6 +30,7 @@ class Answer:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    moves: int = 0
     fallbacks: list[str] = field(default_factory=list)
     # The workers that wrote it, or were lost while they did.
     decode_workers: list[str] = field(default_factory=list)
@@ -40,6 +41,8 @@ class Answer:
 
 @dataclass
 class Request:
+    """One request, and all that came back."""
+
     name: str
     kind: str
     client: int
@@ -60,6 +63,8 @@ class Request:
 
 @dataclass
 class Fault:
+    """One fault, from when it struck until it was undone."""
+
     kind: str
     lane: str
     target: str
@@ -73,6 +78,8 @@ class Fault:
 
 @dataclass
 class Memory:
+    """One sample of a server's resident memory."""
+
     at_s: float
     node: str
     pid: int
@@ -97,6 +104,8 @@ class Healed:
 
 @dataclass
 class Fleet:
+    """The servers of the run."""
+
     # The digest of each worker's weights, by its name.
     weights: dict[str, str]
     coordinators: list[str]
@@ -107,6 +116,8 @@ _TYPES = {kind.__name__: kind for kind in (Request, Fault, Memory, Incident, Hea
 
 
 class History:
+    """Writes records to a file, and counts them."""
+
     def __init__(self, path: Path) -> None:
         self._file = path.open("w", encoding="utf-8", buffering=1)
         self._opened_s = time.monotonic()

@@ -42,7 +42,7 @@ async def _run_lane(cluster: Cluster, history: History, stop: asyncio.Event, lan
 
 
 async def torment(cluster: Cluster, history: History, stop: asyncio.Event) -> None:
-    """Returns after `stop`, once the faults under way have run their course and been undone."""
+    """Strikes faults until `stop`, and returns once those under way have run their course and been undone."""
     chosen = dict.fromkeys(cluster.settings.only or KINDS)
     async with asyncio.TaskGroup() as lanes:
         for lane in _CALM_S:

@@ -23,7 +23,7 @@ _QUIET = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0", "OPENBLAS_N
 
 
 def wait_until(check: Callable[[], T | None], what: str, timeout_s: float = 30.0) -> T:
-    """Returns the first true result."""
+    """Calls `check` until its result is true, and returns that. Raises TimeoutError."""
     deadline_s = time.monotonic() + timeout_s
     while not (result := check()):
         if time.monotonic() > deadline_s:
@@ -59,7 +59,7 @@ class Node:
         raise NotImplementedError
 
     def start(self) -> None:
-        """Returns at once. Reading `address` waits until the server listens."""
+        """Starts the process and returns at once. Reading `address` waits until the server listens."""
         with self.log_path.open("ab") as log:
             self.child = Child([sys.executable, "-P", "-m", *self._command()], log, _QUIET | environment())
         self._announced = False
@@ -75,7 +75,7 @@ class Node:
         return str(self.options[self._address_flag])
 
     def forget_ports(self) -> None:
-        """The next start takes free ports. Over a long run, an outgoing connection would take an old one."""
+        """Has the next start take free ports, since over a long run an outgoing connection would take an old one."""
         for flag in self._announced_flags:
             self.options[flag] = "127.0.0.1:0"
 
@@ -108,6 +108,8 @@ class Node:
 
 
 class WorkerNode(Node):
+    """A worker whose engine and frames obey `faults`."""
+
     _address_flag = "listen"
 
     def __init__(self, name: str, folder: Path, options: dict[str, Any]) -> None:
@@ -119,6 +121,8 @@ class WorkerNode(Node):
 
 
 class CoordinatorNode(Node):
+    """A coordinator, with a client for it."""
+
     _address_flag = "grpc"
     _client: Client | None = None
 
@@ -127,7 +131,7 @@ class CoordinatorNode(Node):
 
     @property
     def client(self) -> Client:
-        """It has the coordinator's own credentials."""
+        """A client with the coordinator's own credentials."""
         own = {name: self.options[name] for name in CredentialOptions.__annotations__ if name in self.options}
         self._client = self._client or Client(self.address, **own)
         return self._client
@@ -157,7 +161,7 @@ class CoordinatorNode(Node):
 
 
 class Rig:
-    """Logs and switchboards go in `folder`. Leaving the block kills every process."""
+    """Starts servers, whose logs and switchboards go in `folder`. Leaving the block kills every process."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -174,13 +178,13 @@ class Rig:
             node.kill()
 
     def worker(self, model: str | Path, role: str, **config: Any) -> WorkerNode:
-        """`config` has WorkerConfig's fields, and flags for TLS, etcd and logs. Its role names it: decode-0."""
+        """Starts a worker, named as decode-0. `config` has WorkerConfig's fields, and flags for TLS, etcd and logs."""
         name = f"{role}-{sum(worker.options['role'] == role for worker in self.workers)}"
         self.workers.append(WorkerNode(name, self.folder, {"model": str(model), "role": role, **config}))
         return self.workers[-1]
 
     def coordinator(self, workers: Sequence[WorkerNode | str] | None = None, **options: Any) -> CoordinatorNode:
-        """`options` are flags of `kvrelay coordinator`. By default it has all the workers so far."""
+        """Starts a coordinator, by default with all the workers so far. `options` are its flags."""
         nodes = self.workers if workers is None else workers
         addresses = [node if isinstance(node, str) else node.address for node in nodes]
         options = {"grpc": "127.0.0.1:0", "workers": addresses, **options}

@@ -29,7 +29,7 @@ def _workload(seed: int, oracle: Oracle, *, exact: bool) -> Workload:
 
 
 def run(settings: Settings, folder: Path, say: stages.Say = lambda _: None) -> checker.Report:
-    """Leaves the history, the logs and the picture in `folder`, which must be new or empty, and no process."""
+    """Runs a cluster under faults and judges it. `folder` must be new or empty, and gets history, logs and picture."""
     if unknown := set(settings.only) - KINDS.keys():
         raise ValueError(f"there is no fault called {min(unknown)!r}")
     folder.mkdir(parents=True, exist_ok=True)

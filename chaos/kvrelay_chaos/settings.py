@@ -8,6 +8,8 @@ TINY_TOLERANCE = 0.005
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The settings of one run."""
+
     seed: int = 0
     # The faults go on until all three are reached.
     duration: float = 60.0
@@ -36,7 +38,7 @@ class Settings:
 
     @property
     def is_exact(self) -> bool:
-        """On real weights no tolerance tells rounding from a wrong page."""
+        """Whether the workers run with --exact. Real weights need it, as no tolerance tells rounding from a fault."""
         return self.exact or self.model is not None
 
     @property

@@ -54,7 +54,7 @@ async def _watch(cluster: Cluster) -> None:
 
 
 async def _until_enough(cluster: Cluster, history: History, say: Say) -> None:
-    """An incident ends it early, since the run has failed and the logs are easiest to read now."""
+    """Waits for the run's duration, requests and faults. An incident ends it early, while the logs are short."""
     settings = cluster.settings
     start_s = told_s = advanced_s = history.now_s()
     best = None
@@ -114,7 +114,7 @@ async def _examine(cluster: Cluster, workload: Workload, history: History) -> No
 
 
 async def perform(cluster: Cluster, workload: Workload, history: History, say: Say) -> None:
-    """Raises ClusterStartError if the cluster does not come up in the first place."""
+    """Takes the cluster through the whole run. Raises ClusterStartError if it does not come up at first."""
     await asyncio.gather(*map(cluster.bring_up, cluster.nodes))
     for node in cluster.coordinators:
         if unready := await _outwait(node, _unready, cluster.settings.patience):

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Switchboard:
+    """One worker's faults: those that are armed to strike once, and conditions that are held."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._armed, self._landed, self._held = folder / "armed", folder / "landed", folder / "held"

@@ -36,6 +36,8 @@ _PICTURES = 6
 
 @dataclass(frozen=True)
 class Ask:
+    """A request, and how its client will behave."""
+
     kind: str
     options: dict[str, Any]
     # After this many tokens the client stops reading for `stall_s`, and then cancels or reads on.
@@ -57,6 +59,8 @@ def _picture(number: int) -> dict[str, Any]:
 
 
 class Workload:
+    """Makes each client's requests from the seed."""
+
     def __init__(
         self, seed: int, tokenize: Callable[[str], list[int]], *, chats: bool, tools: bool, images: bool, windows: bool
     ) -> None:

@@ -8,12 +8,14 @@ import sys
 from xml.etree import ElementTree
 
 import psutil
+import pytest
 
 from kvrelay_chaos import nemesis
 from kvrelay_chaos.faults import KINDS
 from kvrelay_chaos.rig import wait_until
 from kvrelay_chaos.run import run
 from kvrelay_chaos.settings import Settings
+from kvrelay_chaos.tiny_models import FAMILIES
 
 COMMAND = [sys.executable, "-m", "kvrelay_cli", "chaos"]
 SMALL = {"prefill": 1, "decode": 1, "same_weights": True, "clients": 3, "duration": 0}
@@ -69,3 +71,34 @@ def test_the_seed_decides_the_faults_and_every_kind_gets_its_turn():
 
     assert dealt(1) == dealt(1) != dealt(2)
     assert {kind for kind, _ in dealt(1)} == set(KINDS)
+
+
+@pytest.mark.optin
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"family": family} for family in FAMILIES),
+        {"family": "qwen35", "speculate": "mtp"},
+        {"family": "gemma3", "speculate": "draft"},
+        {"exact": True},
+        {"family": "qwen35", "exact": True},
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_streams_move_on_every_family(tmp_path, settings):
+    only = ("move", "move_damaged")
+    report = run(Settings(only=only, faults=4, **{**SMALL, "decode": 2}, **settings), tmp_path)
+    assert (report.problems, report.moves > 0) == ([], True)
+
+
+@pytest.mark.optin
+def test_accidents_harm_no_answer(tmp_path):
+    only = ("weights_overwritten", "weights_truncated", "engine_breaks", "hostile_prompt")
+    report = run(Settings(only=only, **{**SMALL, "decode": 2, "duration": 25}), tmp_path)
+    assert (report.problems, set(report.pauses)) == ([], set(only))
+
+
+@pytest.mark.optin
+def test_a_paused_coordinator_blames_no_worker(tmp_path):
+    report = run(Settings(only=("coordinator_pause",), faults=2, **SMALL), tmp_path)
+    assert (report.problems, {"decode_lost", "prefill_lost"} & report.fallbacks.keys()) == ([], set())
