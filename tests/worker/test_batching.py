@@ -10,7 +10,7 @@ from kvrelay_common.pace import Line, Pace, slack_s
 from kvrelay_common.pages import Chain
 from kvrelay_worker.scheduler.batching import Batcher
 from kvrelay_worker.scheduler.chores import Chores
-from kvrelay_worker.scheduler.jobs import Answer, Job, State
+from kvrelay_worker.scheduler.jobs import Answer, Job, Pause, State
 from kvrelay_worker.scheduler.pace import FirstTimes, PaceMeter
 from kvrelay_worker.scheduler.slots import Slots
 from kvrelay_worker.scheduler.speculation.speculation import equally_long
@@ -60,6 +60,14 @@ def test_an_efficient_chunk_waits_until_the_streams_are_ahead():
     assert not chooser.may_take(chunk, [running, prompt])
     running.goal.lead_s = 0.3
     assert chooser.may_take(chunk, [running, prompt])
+
+
+def test_no_long_chunk_holds_up_a_moving_stream():
+    chooser, prompt = batcher(0.006)[0], job(State.PREFILLING, 1000)
+    arriving, leaving = job(State.RESTORING, 10, max_hold_s=1), stream(max_hold_s=1)
+    arriving.moves_in, leaving.goal.pause = True, Pause(0)
+    assert chooser.chunk([arriving, prompt], 0).batch == [(prompt, 25)]
+    assert chooser.chunk([leaving, prompt], 0) is None
 
 
 def test_streams_that_never_get_ahead_do_not_starve_a_prompt():

@@ -70,6 +70,7 @@ class DecodeCall(Call):
     ) -> None:
         accepted = opening.accepted[opening.covered_tokens :]
         super().__init__(runtime, metrics, opening.work, accepted, receiving=not opening.local)
+        self.job.moves_in = opening.moving
         self._opening, self._inboxes, self._new_encoder = opening, inboxes, new_encoder
         self._feed, self._own_outlet, self._stream = feed, CallOutlet(), opening.stream
         self._outlet: Outlet = feed or self._own_outlet

@@ -79,6 +79,8 @@ class Batcher:
         """The chunk that is next, if any prompt waits. `round_s` is what the streams' last round took."""
         if not (waiting := self._prompts_in_order(jobs)):
             return None
+        if any(job.pause and job.state is State.DECODING for job in jobs):
+            return None  # this round stops a moving stream, whose last state must leave at once
         first, start = waiting[0], waiting[0].n_tokens
         if self._exact and first.scorer:
             return Chunk([(first, min(start + first.scorer.chunk_tokens, first.n_prompt))])
@@ -87,13 +89,16 @@ class Batcher:
             origin = start if first.tokens[start] < 0 else page_start(start + 1)
             return Chunk([(first, _within_tiles(first, min(origin + PAGE_TOKENS, first.n_prompt)))])
         streams = [job for job in jobs if job.state is State.DECODING]
-        if not (limited := [job.work for job in streams if job.work.max_gap_s]):
+        arriving = [job for job in jobs if job.is_arriving]
+        if not (limited := [job for job in (*streams, *arriving) if job.work.max_gap_s]):
             count = self._batch_tokens
             if first.work.priority > 0 and first.work.max_gap_s:  # whatever comes next is more urgent, and must wait
                 count = self._meter.snapshot().chunk_between_rounds(first.work.max_gap_s, math.inf, start, count)
             return Chunk(self._fill(waiting, count, self._batch_tokens))
 
-        gap_s, hold_s = min(work.max_gap_s for work in limited), min(work.max_hold_s for work in limited)
+        gap_s = min(job.work.max_gap_s for job in limited)
+        # A stream that is moving here cannot run ahead.
+        hold_s = min(0.0 if job.is_arriving else job.work.max_hold_s for job in limited)
         pace, lateness = self._meter.snapshot(), self._meter.lateness
         round_s = max(round_s, pace.round_s(len(streams)))
         room_s = slack_s(gap_s, round_s)

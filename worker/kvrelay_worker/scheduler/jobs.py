@@ -181,6 +181,8 @@ class Job:
     cacheable: bool = True
     # Set until the prompt's own logprobs are all reported. Each of its tokens then gets a row of logits.
     scorer: Scorer | None = None
+    # Its state comes from a stream that is running elsewhere.
+    moves_in: bool = False
     lease: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     state: State = State.FREE
     fault: Fault | None = None
@@ -228,6 +230,11 @@ class Job:
     def answer(self) -> Answer | None:
         """The goal, if that is to generate."""
         return self.goal if isinstance(self.goal, Answer) else None
+
+    @property
+    def is_arriving(self) -> bool:
+        """Whether it is a moving stream whose state is not whole yet."""
+        return self.moves_in and self.state in (State.LEASED, State.RESTORING)
 
     @property
     def pause(self) -> Pause | None:
