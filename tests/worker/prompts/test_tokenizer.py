@@ -42,9 +42,9 @@ def test_a_text_that_fits_is_never_refused_however_uneven(vocabulary_with):
         rng = random.Random(seed)
         text = "".join("🙂" * 300 if rng.random() < 0.05 else "=" * 1000 for _ in range(100))
         n_tokens = len(vocabulary.tokenize(text, parse_special=False))
-        Tokenizer(vocabulary).refuse_far_above(n_tokens + 1, text, "prompt")
+        Tokenizer(vocabulary).refuse_far_above(n_tokens + 1, text.encode(), "prompt")
         with pytest.raises(ContextLengthError):
-            Tokenizer(vocabulary).refuse_far_above(n_tokens // 20, text, "prompt")
+            Tokenizer(vocabulary).refuse_far_above(n_tokens // 20, text.encode(), "prompt")
 
 
 @pytest.mark.optin

@@ -1,6 +1,7 @@
 """Turns a chat into tokens with one template: read it, arrange it, render it, tokenize it."""
 
 import itertools
+import json
 import re
 from typing import Any
 
@@ -10,12 +11,13 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_worker.engine.grammar import Grammars
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts import dialect, rendering
-from kvrelay_worker.prompts.answers import Answers, learn
+from kvrelay_worker.prompts.answers import AnswerFormat, Answers, learn
 from kvrelay_worker.prompts.arranging import Arranger
 from kvrelay_worker.prompts.conversation import Conversation, read_chat
 from kvrelay_worker.prompts.defaults import Defaults
 from kvrelay_worker.prompts.definitions import Definitions
 from kvrelay_worker.prompts.markers import Markers
+from kvrelay_worker.prompts.memo import Memo
 from kvrelay_worker.prompts.pictures import Pictures
 from kvrelay_worker.prompts.template import Template, TemplateError
 from kvrelay_worker.prompts.texts import with_one_bos
@@ -25,6 +27,9 @@ _BRACKETED = re.compile(r"[<\[].+[>\]]")
 _REASONING_TAG = re.compile(r"think|thought", re.IGNORECASE)
 # A chat as it is sent may be so many times as long as its prompt: JSON has escapes and indentation.
 _UNRENDERED_MARGIN = 4
+# These change how a prompt ends, and not the form of its answer.
+_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking")
+_REMEMBERED_CHARS = 64 * 1024
 
 
 class Chats:
@@ -36,7 +41,7 @@ class Chats:
         self._template = template = Template(source, constants)
         self._dialect, own_format = dialect.detect(template), learn(template)
         self._writes_calls = own_format.writes_calls
-        self._format = own_format if own_format.writes_calls else own_format.described()
+        self._own_format, self._formats = own_format, Memo[AnswerFormat](_REMEMBERED_CHARS)
         self._markers = Markers(vocabulary, _turn_tokens(vocabulary, template))
         self._arranger = Arranger(template, self._dialect, writes_calls=own_format.writes_calls)
         self._definitions = Definitions(template)
@@ -59,7 +64,8 @@ class Chats:
     def prepare(self, request: wpb.PrepareRequest, pictures: Pictures, response: wpb.PrepareResponse) -> None:
         """Fills in the prompt's tokens, and all that depends on how the prompt ends."""
         chat, tokenizer = request.prompt.chat, self._markers.tokenizer
-        tokenizer.refuse_far_above(request.context_tokens, _shown_text(chat), "messages", margin=_UNRENDERED_MARGIN)
+        if 0 < request.context_tokens * _UNRENDERED_MARGIN < chat.ByteSize():
+            tokenizer.refuse_far_above(request.context_tokens, _shown_text(chat), "messages", margin=_UNRENDERED_MARGIN)
         conversation = read_chat(chat, pictures)
         variables, budget_tokens = self._defaults.settle(chat, self._dialect.efforts)
         if (
@@ -68,14 +74,14 @@ class Chats:
             and not chat.continue_final_message
         ):
             variables["add_generation_prompt"] = False
-        rendered = self._render(conversation, variables)
+        rendered, answer_format = self._render(conversation, variables), self._format_with(variables)
         parts, text = rendered.parts, "".join(rendered.parts)
         if conversation.answer_start is not None:
-            first, *rest = self._markers.split(self._format.before_answer(text))
+            first, *rest = self._markers.split(answer_format.before_answer(text))
             parts = [*parts[:-1], parts[-1] + first, *rest]
             parts[-1] += conversation.answer_start
 
-        tokenizer.refuse_far_above(request.context_tokens, pictures.without("".join(parts[::2])), "messages")
+        tokenizer.refuse_far_above(request.context_tokens, pictures.without("".join(parts[::2])).encode(), "messages")
         self._tokenize(parts, rendered.last_turn_parts, pictures, response)
         if request.with_text:
             bos = self._vocabulary.spell(self._vocabulary.bos) if self._vocabulary.wants_bos else ""
@@ -84,7 +90,7 @@ class Chats:
             return  # It will be refused, so its grammar is of no use.
         self._answers.fill(
             response,
-            self._format,
+            answer_format,
             text,
             conversation.calling,
             request.constraint,
@@ -92,6 +98,17 @@ class Chats:
             last_words=self._defaults.budget_message,
             continued=chat.continue_final_message,
         )
+
+    def _format_with(self, variables: dict[str, Any]) -> AnswerFormat:
+        """The form of the model's answers, which some templates change with a variable."""
+        shaping = {
+            name: value for name, value in variables.items() if name not in _SWITCHES and name in self._template.source
+        }
+        key = json.dumps(shaping, sort_keys=True)
+        learnt = (
+            self._formats.get(key, len(key), lambda: learn(self._template, shaping)) if shaping else self._own_format
+        )
+        return learnt if self._writes_calls and learnt.writes_calls else learnt.described()
 
     def _render(self, conversation: Conversation, variables: dict[str, Any]) -> rendering.Rendering:
         listed = conversation.listed if self._arranger.lists_tools else []
@@ -132,11 +149,14 @@ def _turn_tokens(vocabulary: Vocabulary, template: Template) -> list[int]:
     ]
 
 
-def _shown_text(chat: pb.Chat) -> str:
-    """The chat's texts that a template is sure to show. It may drop reasoning, and trim white space."""
-    texts = [text for tool in chat.tools if not tool.deferred for text in (tool.description, tool.parameters_json)]
+def _shown_text(chat: pb.Chat) -> bytes:
+    """The chat's texts that a template is sure to show, give or take a few bytes. It may drop reasoning."""
+    shown = [tool.SerializeToString() for tool in chat.tools if not tool.deferred]
     for message in chat.messages:
-        texts.append(message.content.rpartition("</think>")[2] if message.role == "assistant" else message.content)
-        texts += (part.text for part in message.parts)
-        texts += (call.arguments for call in message.tool_calls)
-    return "".join(text.strip() for text in texts)
+        said = pb.ChatMessage()
+        said.CopyFrom(message)
+        said.role = said.reasoning_content = said.tool_call_id = ""
+        # Unlike reading a field, this makes no str of it.
+        text = said.SerializeToString()
+        shown.append(text.rpartition(b"</think>")[2] if message.role == "assistant" else text)
+    return b"".join(shown)

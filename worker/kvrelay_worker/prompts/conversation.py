@@ -9,6 +9,7 @@ from typing import Any
 
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.answer_forms import id_for_template
 from kvrelay_common.chats import is_image
 from kvrelay_worker.prompts import limits
 from kvrelay_worker.prompts.pictures import Pictures
@@ -98,7 +99,7 @@ def _read_messages(chat: pb.Chat, pictures: Pictures, unreferenced: dict[str, To
         optional = {
             "reasoning_content": given.reasoning_content,
             "tool_calls": [_call(call) for call in given.tool_calls],
-            "tool_call_id": given.tool_call_id,
+            "tool_call_id": id_for_template(given.tool_call_id),
             # Clients name a result only by its call's id, and some templates print the tool's name.
             "name": given.name or (called.get(given.tool_call_id) if given.role == "tool" else None),
         }
@@ -146,7 +147,8 @@ def _call(call: pb.ToolCall) -> dict[str, Any]:
         arguments = limits.json_object(call.arguments.strip() or "{}", "arguments")
     except InvalidRequestError:
         arguments = {"invalid_json": call.arguments}
-    return {"id": call.id, "type": "function", "function": {"name": call.name or "unknown", "arguments": arguments}}
+    function = {"name": call.name or "unknown", "arguments": arguments}
+    return {"id": id_for_template(call.id), "type": "function", "function": function}
 
 
 def _read_tools(chat: pb.Chat) -> dict[str, Tool]:

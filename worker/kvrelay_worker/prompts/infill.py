@@ -29,7 +29,7 @@ def infill_prompt(vocabulary: Vocabulary, markers: Markers, infill: pb.Infill, c
     """Drops what is farthest from the cursor, and the first of the files, as far as the context demands."""
     if (special := vocabulary.infill) is None:
         raise InvalidRequestError("this model cannot infill: it has no fill-in-the-middle tokens", field="prompt")
-    markers.tokenizer.refuse_far_above(context_tokens, infill.middle, "prompt")
+    markers.tokenizer.refuse_far_above(context_tokens, infill.middle.encode(), "prompt")
     context_tokens = context_tokens or _UNLIMITED_TOKENS
     near_tokens = min(_NEAR_TOKENS, context_tokens // 2)
     middle = markers.tokenize_plain(infill.middle)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kvrelay.errors import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
@@ -11,6 +11,8 @@ from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts.markers import Markers
 from kvrelay_worker.prompts.tokenizer import too_long
 
+# Either text or token ids.
+_Piece = pb.Prompt | pb.PromptPiece
 _RERANK_SLOT = re.compile(r"\{(query|document)\}")
 
 
@@ -34,8 +36,8 @@ class Texts:
         add_special = request.add_special or not request.HasField("add_special")
         pieces = _pieces(request.prompt, "prompt")
         tokens = self._joined(pieces, request.context_tokens, "prompt", parse_special=parse_special)
-        starts_with_text = bool(tokens) and isinstance(pieces[0], str)
-        return with_one_bos(self._vocabulary, tokens) if starts_with_text and add_special else tokens
+        wants_bos = add_special and tokens and pieces[0].HasField("text")
+        return with_one_bos(self._vocabulary, tokens) if wants_bos else tokens
 
     def inputs(self, request: wpb.PrepareInputsRequest, context_tokens: int) -> wpb.PrepareInputsResponse:
         """The tokens of each input to embed, or of each document joined to the query."""
@@ -67,14 +69,14 @@ class Texts:
     def _input(self, given: pb.Prompt, context_tokens: int, field: str) -> list[int]:
         pieces = _pieces(given, field)
         tokens = self._joined(pieces, context_tokens, field, parse_special=True)
-        if not pieces or not isinstance(pieces[0], str):
+        if not pieces or not pieces[0].HasField("text"):
             return tokens
         before, after = self._vocabulary.input_ends
         return before + tokens + after
 
     def _pair(self, query: str, document: str, context_tokens: int, field: str) -> list[int]:
         markers = self._markers
-        markers.tokenizer.refuse_far_above(context_tokens, query + document, field)
+        markers.tokenizer.refuse_far_above(context_tokens, (query + document).encode(), field)
         if self._rerank_template is None:
             before, between, after = self._vocabulary.pair_joints
             return before + markers.tokenize_plain(query) + between + markers.tokenize_plain(document) + after
@@ -83,33 +85,28 @@ class Texts:
         parts[::2] = [_RERANK_SLOT.sub(lambda slot: texts[slot[1]], part) for part in parts[::2]]
         return list(itertools.chain.from_iterable(markers.tokenize(parts)))
 
-    def _joined(
-        self, pieces: list[str | pb.TokenIds], context_tokens: int, field: str, *, parse_special: bool
-    ) -> list[int]:
+    def _joined(self, pieces: Sequence[_Piece], context_tokens: int, field: str, *, parse_special: bool) -> list[int]:
         markers = self._markers
-        text = "".join(piece for piece in pieces if isinstance(piece, str))
-        n_ids = sum(len(piece.ids) for piece in pieces if not isinstance(piece, str))
+        # Unlike reading the field, this makes no str of a huge text.
+        text = b"".join(piece.SerializeToString() for piece in pieces if piece.HasField("text"))
+        n_ids = sum(len(piece.tokens.ids) for piece in pieces)
         if 0 < context_tokens < n_ids:
             raise too_long(n_ids, context_tokens, field, exact=not text)
         markers.tokenizer.refuse_far_above(context_tokens, text, field, parse_special=parse_special)
+        tokenize = markers.tokenize_marked if parse_special else markers.tokenize_plain
         tokens: list[int] = []
         for piece in pieces:
-            if isinstance(piece, str):
-                tokens += markers.tokenize_marked(piece) if parse_special else markers.tokenize_plain(piece)
-            else:
-                self._vocabulary.check(piece.ids, field)
-                tokens += piece.ids
+            ids = list(piece.tokens.ids)
+            self._vocabulary.check(ids, field)
+            tokens += ids or tokenize(piece.text)
         return tokens
 
 
-def _pieces(prompt: pb.Prompt, field: str) -> list[str | pb.TokenIds]:
-    match prompt.WhichOneof("kind"):
-        case "text":
-            return [prompt.text]
-        case "tokens":
-            return [prompt.tokens]
-        case "mixed":
-            return [piece.text if piece.HasField("text") else piece.tokens for piece in prompt.mixed.pieces]
+def _pieces(prompt: pb.Prompt, field: str) -> Sequence[_Piece]:
+    if prompt.HasField("mixed"):
+        return prompt.mixed.pieces
+    if prompt.WhichOneof("kind") in ("text", "tokens"):
+        return [prompt]
     kinds = "text, token ids or a chat" if field == "prompt" else "text or token ids"
     raise InvalidRequestError(f"{field} needs {kinds}", field=field)
 

@@ -19,8 +19,8 @@ _REACH_CHARS = 64
 _END_OF_WORD = re.compile(r"\w\W")
 _REMEMBERED_CHARS = 8 * 1024 * 1024
 # Up to here, a text is quick enough to tokenize that its error may as well have the exact count.
-_COUNTED_CHARS = 256 * 1024
-_SAMPLE_CHARS = 1024
+_COUNTED_BYTES = 256 * 1024
+_SAMPLE_BYTES = 1024
 _MIN_SAMPLES = 32
 
 
@@ -55,17 +55,18 @@ class Tokenizer:
             position = cut + (_BLOCK_CHARS if is_clean else _BLOCK_CHARS // 32)
 
     def refuse_far_above(
-        self, context_tokens: int, text: str, field: str, *, margin: float = 1.0, parse_special: bool = False
+        self, context_tokens: int, text: bytes, field: str, *, margin: float = 1.0, parse_special: bool = False
     ) -> None:
         """Raises ContextLengthError if the text is costly to tokenize, and has well over `margin` contexts of tokens.
 
         It counts the tokens of random samples, until the total that they point to is clearly on one side of the limit.
-        A text that is about as long as the limit passes: the exact count is for the caller.
+        A text that is about as long as the limit passes: the exact count is for the caller. It takes UTF-8, because
+        one emoji makes a str four times as large.
         """
-        if not context_tokens or (len(text) <= _COUNTED_CHARS and not has_long_run(text.encode())):
+        if not context_tokens or (len(text) <= _COUNTED_BYTES and not has_long_run(text)):
             return
         limit = context_tokens * margin
-        starts = list(range(0, len(text), _SAMPLE_CHARS))
+        starts = list(range(0, len(text), _SAMPLE_BYTES))
         random.Random(len(text)).shuffle(starts)
         total = squares = 0
         for taken, start in enumerate(starts, 1):
@@ -81,12 +82,12 @@ class Tokenizer:
             if mean * len(starts) < 1.2 * limit:
                 return
 
-    def _added_tokens(self, text: str, start: int, parse_special: bool) -> int:
+    def _added_tokens(self, text: bytes, start: int, parse_special: bool) -> int:
         """How many tokens a sample adds to the text before it. Counted alone, each of its ends would add a few."""
         before = text[max(0, start - _REACH_CHARS) : start]
         shorter, longer = (
-            len(self.vocabulary.tokenize(piece, parse_special=parse_special))
-            for piece in (before, before + text[start : start + _SAMPLE_CHARS])
+            len(self.vocabulary.tokenize(piece.decode(errors="ignore"), parse_special=parse_special))
+            for piece in (before, before + text[start : start + _SAMPLE_BYTES])
         )
         return longer - shorter
 
