@@ -9,6 +9,7 @@ from typing import Any
 
 from kvrelay_worker.engine import builtin_templates
 from kvrelay_worker.prompts.sandbox import Program, TemplateError
+from kvrelay_worker.prompts.unrendered_calls import with_calls_written
 
 __all__ = ["Template", "TemplateError"]
 
@@ -77,6 +78,7 @@ class Template:
             functions = [tool["function"] for tool in variables.get("tools") or ()]
             values["functions"] = json.dumps(functions, ensure_ascii=False, indent=2)
         values.update(variables)
+        values["messages"] = with_calls_written(self.source, values["messages"])
         if spelling != _Spelling():
             part = {"type": "text"} | {name: values.get(name, "en") for name in self._languages}
             values["messages"] = [_spelled(message, spelling, part) for message in values["messages"]]
