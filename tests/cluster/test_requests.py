@@ -66,7 +66,7 @@ def test_a_seed_repeats_an_answer(pair):
         ([2**40], {}, "prompt", "range"),
         ("\ud800", {}, "prompt", "not valid"),
         (None, {"messages": []}, "messages", "messages"),
-        ("a", {"max_tokens": 0}, "max_tokens", "at least 1"),
+        ("a", {"max_tokens": -1}, "max_tokens", "0 or more"),
         ("a", {"temperature": float("nan")}, "temperature", "nan"),
         ("a", {"top_p": 1.5}, "top_p", "from 0 to 1"),
         ("a", {"logit_bias": {N_VOCAB: 1}}, "logit_bias", "out of range"),

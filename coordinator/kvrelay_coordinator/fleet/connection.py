@@ -12,6 +12,7 @@ from kvrelay.v1.worker_pb2_grpc import WorkerServiceStub
 from kvrelay_common.network import describe_failure, open_channel, with_host
 from kvrelay_common.process import cancel, first_of
 from kvrelay_coordinator.core.cluster.workers import WorkerView
+from kvrelay_coordinator.fleet.feed import Feed
 
 T = TypeVar("T")
 
@@ -33,6 +34,25 @@ class Connection:
         self.instance = self.failure = ""
         self.stub = WorkerServiceStub(self.channel)
         self._on_loss: set[Callable[[str], None]] = set()
+        self._feed: Feed | None = None
+
+    @property
+    def open_feed(self) -> Feed | None:
+        return self._feed if self._feed and self._feed.is_open else None
+
+    def keep_feed(self) -> None:
+        """Starts a feed, unless one is running."""
+        if self._feed is None or self._feed.reading.done():
+            self._feed = Feed(self.stub)
+
+    def end_feed(self) -> None:
+        if self._feed:
+            self._feed.reading.cancel()
+            self._feed = None
+
+    async def close(self) -> None:
+        self.end_feed()
+        await self.channel.close()
 
     @property
     def in_use(self) -> bool:

@@ -67,7 +67,7 @@ class Fleet:
     async def close(self) -> None:
         await cancel(*self._tasks, *self._followers.values())
         for connection in self._followers:
-            await connection.channel.close()
+            await connection.close()
 
     async def changed(self) -> None:
         """Waits for the next report, loss or change of members."""
@@ -131,7 +131,7 @@ class Fleet:
                 self._notify()
                 await asyncio.sleep(_SWEEP_S)  # for whoever has just taken a connection, and not yet made its call
                 for connection in gone:
-                    await connection.channel.close()
+                    await connection.close()
                     del self._followers[connection]
 
     def _is_last_of_its_model(self, connection: Connection) -> bool:
@@ -193,6 +193,7 @@ class Fleet:
             self._dismiss(connection)
         connection.failure = detail
         connection.report_loss(detail)
+        connection.end_feed()
         self._notify()
 
     async def _watch(self, connection: Connection) -> str | None:
@@ -243,6 +244,8 @@ class Fleet:
         if status.state != view.state:
             log.info("worker %s at %s is %s", status.id, view.address, status.state)
         view.update(report)
+        if wpb.FEATURE_FEED in report.features:
+            connection.keep_feed()
         self._served.learn(report)
         if view.state == "stuck":
             connection.report_loss("its engine hangs")

@@ -49,7 +49,9 @@ _WORKER_GAUGES = {
 class Meters:
     """One model's series that a stream feeds as it runs."""
 
-    flow: Flow
+    # The tokens as the workers sent them, and as they were passed on after any hold.
+    produced: Flow
+    delivered: Flow
     # By route.
     first_token: dict[str, Histogram]
 
@@ -87,12 +89,12 @@ class Metrics:
             for phase in PHASES:
                 self._phases.labels(model, phase)
             routes = {route: self._first_token.labels(model, route) for route in ("local", "remote")}
-            self._meters[model] = Meters(Flow(), routes)
+            self._meters[model] = Meters(Flow(), Flow(), routes)
         return self._meters[model]
 
     @property
     def generated_tokens(self) -> int:
-        return sum(meters.flow.tokens for meters in self._meters.values())
+        return sum(meters.produced.tokens for meters in self._meters.values())
 
     def ended(self, record: Record, total_s: float) -> None:
         model = record.model
@@ -114,15 +116,22 @@ class Metrics:
         status = self._status()
         for model in {worker.model for worker in status.workers if worker.model}:
             self.meters(model)
-        gaps = HistogramMetricFamily("kvrelay_token_gap_seconds", "Between one stream's tokens.", labels=["model"])
+        delivered = HistogramMetricFamily(
+            "kvrelay_token_gap_seconds", "Between one stream's tokens, as delivered.", labels=["model"]
+        )
+        produced = HistogramMetricFamily(
+            "kvrelay_produced_gap_seconds", "The same, as its workers sent them.", labels=["model"]
+        )
         for model, meters in self._meters.items():
-            meters.flow.add_to(gaps, [model])
-        yield gaps
-        generated = {model: meters.flow.tokens for model, meters in self._meters.items()}
+            meters.delivered.add_to(delivered, [model])
+            meters.produced.add_to(produced, [model])
+        yield from (delivered, produced)
+        generated = {model: meters.produced.tokens for model, meters in self._meters.items()}
         yield counter("kvrelay_generated_tokens", "Tokens accepted into answers.", generated, "model")
         yield gauge("kvrelay_queued_choices", "Choices that wait for a slot.", status.queued)
         yield gauge("kvrelay_running_choices", "Choices that hold one.", status.running)
         yield counter("kvrelay_handoffs", "Restores whose receipt was verified.", status.handoffs)
+        yield counter("kvrelay_moves", "Running streams that changed workers with their state.", status.moves)
         fallbacks = dict.fromkeys(map(str, Reason), 0) | dict(status.fallbacks)
         yield counter("kvrelay_fallbacks", "Work that was done again, or elsewhere.", fallbacks, "reason")
         yield from _fleet(status)

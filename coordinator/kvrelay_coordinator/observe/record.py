@@ -90,7 +90,7 @@ class Record:
             summary |= {"choices": len(tracers), "fallbacks": ",".join(reasons)}
             summary |= {name: self.total(name) for name in ("attempts", "prompt_tokens", "cached_tokens")}
             summary["generated_tokens"] = sum(tracer.n_generated for tracer in tracers)
-            summary |= {name: self.total(name) for name in ("state_bytes", "drafted", "accepted")}
+            summary |= {name: self.total(name) for name in ("state_bytes", "moves", "drafted", "accepted")}
             summary["first_token_ms"] = round(trace.first_token_ms, 1)
         end_s = self.ended_s or now_s
         times_ms = self._longest_timeline().spent_ms(end_s) | {"total_ms": (end_s - self.started_s) * 1000}

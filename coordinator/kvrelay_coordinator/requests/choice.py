@@ -20,7 +20,10 @@ from kvrelay_coordinator.observe.metrics import Meters
 from kvrelay_coordinator.output import Transcript
 from kvrelay_coordinator.requests.job import Job, Request
 from kvrelay_coordinator.requests.outbox import Outbox
+from kvrelay_coordinator.requests.pacer import Pacer
 from kvrelay_coordinator.requests.preparer import Prepared
+
+_SCORING = frozenset([wpb.FEATURE_PROMPT_LOGPROBS])
 
 
 @dataclass(frozen=True)
@@ -52,18 +55,41 @@ class Choice(Job):
         self._accepted: list[int] = []
         if admitted.window:
             self.tracer.trace.dropped_tokens = self._prompt.n_tokens - len(admitted.window.fit(self._prompt.tokens))
-        self._flow = admitted.meters.flow
+        self.pacer = Pacer(admitted.outbox, index, self.services.config.max_hold_ms / 1000, admitted.meters.delivered)
+        self._produced, self._max_predict_s = admitted.meters.produced, request.t_max_predict_ms / 1000
         self._first_token_s = self._tokens_s = 0.0
+        # How many of the prompt's logprobs the client has been sent.
+        self._n_scored = request.resume.prompt_logprobs.get(index, 0)
 
     @property
     def accepted_tokens(self) -> int:
         return len(self._accepted)
 
+    @property
+    def must_score_prompt(self) -> bool:
+        """Whether the client still waits for some of the prompt's logprobs."""
+        is_asked = self.admitted.request.HasField("prompt_logprobs")
+        return is_asked and not self._accepted and self._n_scored < self._prompt.n_tokens
+
+    @property
+    def has_rotated(self) -> bool:
+        """Whether its window has dropped tokens during this attempt."""
+        demand = self.demand
+        return 0 < demand.window_tokens < demand.prompt.n_tokens + self.accepted_tokens - demand.covered_tokens
+
+    def slot_tokens(self) -> PromptKeys:
+        """The attempt's prompt and the answer so far: what its slot holds, unless its window has rotated."""
+        prompt, answer = self.demand.prompt, as_tokens(self._accepted[self.demand.covered_tokens :])
+        return PromptKeys(np.concatenate([prompt.tokens, answer]), prompt.salt)
+
     def renew_demand(self) -> None:
         """Brings the demand up to the accepted tokens. If they outgrow the window, what fits is the new prompt."""
         demand, window, n_accepted = self.demand, self.admitted.window, self.accepted_tokens
-        self.demand = replace(demand, accepted_tokens=n_accepted)
-        if not window or demand.prompt.n_tokens + n_accepted - demand.covered_tokens <= window.size:
+        features = demand.features - _SCORING | (_SCORING if self.must_score_prompt else frozenset())
+        self.demand = replace(
+            demand, accepted_tokens=n_accepted, features=features, may_hand_off=not self.must_score_prompt
+        )
+        if not window or not self.has_rotated:
             return
         tokens = np.concatenate([self._prompt.tokens, as_tokens(self._accepted)])
         prompt = PromptKeys(window.fit(tokens), demand.prompt.salt)
@@ -95,12 +121,15 @@ class Choice(Job):
             choice=self.index % self.admitted.n,
             max_tokens=self.demand.max_tokens,
             logprobs=request.logprobs if request.HasField("logprobs") else None,
+            prompt_logprobs=request.prompt_logprobs if self.must_score_prompt else None,
             grammar=self._prepared.grammar,
             local=local,
             window=pb.Window(size=window.size, keep=window.keep) if window else None,
             covered_tokens=self.demand.covered_tokens,
             prompt_tail=tail[tail >= 0].tolist(),
             reasoning_limit=self._prepared.reasoning_limit if self._prepared.HasField("reasoning_limit") else None,
+            # A window that may rotate can still move until it does. Mirostat's state never moves.
+            movable=not (sampling.mirostat or request.decode_worker),
         )
 
     def replay(self, delivered: Sequence[wpb.Token]) -> None:
@@ -112,23 +141,23 @@ class Choice(Job):
                     f"the tokens delivered for choice {self.index} already end it", field="resume"
                 )
 
-    def accept(self, tokens: Sequence[wpb.Token]) -> None:
+    def accept(self, tokens: Sequence[wpb.Token], now_s: float) -> None:
         """Adds verified tokens to the answer and sends them on. Any that come after its end are dropped."""
-        outbox, flow, tracer = self.admitted.outbox, self._flow, self.tracer
-        if tokens:
-            now_s = time.monotonic()
-            if tracer.n_generated:
-                flow.gap(now_s - self._tokens_s)
-                if 0 < self.admitted.request.t_max_predict_ms < (now_s - self._first_token_s) * 1000:
-                    self._transcript.end_at_line_break()
-            else:
-                self._first_token_s = now_s
-                self.admitted.meters.first_token[tracer.trace.route].observe(tracer.trace.first_token_ms / 1000)
-            self._tokens_s = now_s
+        tracer, produced, pacer = self.tracer, self._produced, self.pacer
+        if not tracer.n_generated:
+            self._first_token_s = now_s
+            self.admitted.meters.first_token[tracer.trace.route].observe(tracer.trace.first_token_ms / 1000)
+        elif gap_s := now_s - self._tokens_s:
+            produced.gap(gap_s)
+            if gap_s > tracer.max_produced_gap_s:
+                tracer.max_produced_gap_s = gap_s
+            if 0 < self._max_predict_s < now_s - self._first_token_s:
+                self._transcript.end_at_line_break()
+        self._tokens_s = now_s
         for token in tokens:
-            flow.tokens += 1
+            delta = pacer.delta_for_token(token.hold_s if tracer.n_generated else 0.0, now_s)
+            produced.tokens += 1
             tracer.n_generated += 1
-            delta = outbox.delta_for_token(self.index)
             if token.drafted or token.accepted:
                 tracer.speculated(token)
             if token.HasField("logprobs"):
@@ -136,12 +165,27 @@ class Choice(Job):
             if token.HasField("mirostat_mu"):
                 self._mirostat_mu = delta.mirostat_mu = token.mirostat_mu
             if reason := self._add(token, delta):
-                self._transcript.finish(delta)
-                called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
-                delta.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else reason
-                delta.trace.CopyFrom(tracer.finished(time.monotonic()))
-                outbox.close_choice()
+                self._finish(delta, reason)
                 return
+
+    def accept_prompt_logprobs(self, scored: wpb.PromptLogprobs) -> None:
+        """Sends on those that the client lacks. Every attempt gives them from the start of the prompt."""
+        assert scored.start <= self._n_scored, "the worker has left out some of the prompt's logprobs"
+        for entry in scored.tokens[self._n_scored - scored.start :]:
+            self.admitted.outbox.delta_for_prompt_token(self.index).prompt_logprobs.append(entry)
+            self._n_scored += 1
+
+    def finish_empty(self) -> None:
+        """Ends a choice that asked for no tokens, once its prompt is evaluated."""
+        self._finish(self.admitted.outbox.last_delta(self.index), pb.FINISH_REASON_LENGTH)
+
+    def _finish(self, delta: pb.Delta, reason: pb.FinishReason.ValueType) -> None:
+        self._transcript.finish(delta)
+        called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
+        delta.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else reason
+        delta.trace.CopyFrom(self.tracer.finished(time.monotonic()))
+        self.pacer.flush()
+        self.admitted.outbox.close_choice()
 
     def _add(self, token: wpb.Token, delta: pb.Delta) -> pb.FinishReason.ValueType:
         self._accepted.append(token.id)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.logs import fields
@@ -26,6 +26,8 @@ from kvrelay_coordinator.requests.preparer import Preparer
 
 log = logging.getLogger(__name__)
 
+_ROUTINE = (Reason.REBALANCED, Reason.PREEMPTED, Reason.WINDOW_REBUILT)
+
 
 @dataclass
 class Counters:
@@ -33,6 +35,7 @@ class Counters:
 
     requests: int = 0
     handoffs: int = 0
+    moves: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)
 
 
@@ -53,6 +56,8 @@ class Request(ABC):
 
     # How many jobs it will have, as far as it knows. They count against --max-queue while it is being prepared.
     n_jobs = 1
+    # Lower goes sooner.
+    priority = 0
     # It goes on with a stream that another coordinator began.
     is_resumed = False
     # The first error of any of its jobs.
@@ -73,7 +78,14 @@ class Request(ABC):
         """Waits for a worker of the model."""
         binding = await self.services.preparer.bind(model, weights)
         self.record.model = binding.model
+        self.check_model(binding)
         return binding
+
+    def check_model(self, binding: Binding) -> None:
+        """Raises InvalidRequestError if the model does not do this kind of work."""
+        if binding.pooling:
+            work = "ranks documents" if binding.pooling == "rank" else "gives embeddings"
+            raise InvalidRequestError(f"{binding.model} {work}, and cannot generate text", field="model")
 
     def name_model(self) -> None:
         """For a request that ends unbound: gives its record the model that it must have meant, if there is one."""
@@ -119,6 +131,9 @@ class Job(ABC):
             cold=placement.ticket.history.cold,
             source_address=plan.source.peer_address if plan.source else "",
             max_gap_s=self.services.dispatcher.policy.max_gap_s,
+            max_hold_s=self.services.dispatcher.policy.max_hold_s,
+            priority=placement.priority,
+            waited_s=time.monotonic() - self.tracer.timeline.started_s,
         )
 
     def fall_back(self, fault: Fault, worker: str) -> None:
@@ -126,6 +141,6 @@ class Job(ABC):
         self.tracer.fallback(fault, worker, time.monotonic())
         self.services.counters.fallbacks[fault.reason] += 1
         told = Fault(fault.reason, public_detail(fault.reason, fault.detail))
-        level = logging.INFO if fault.reason in (Reason.REBALANCED, Reason.WINDOW_REBUILT) else logging.WARNING
+        level = logging.INFO if fault.reason in _ROUTINE else logging.WARNING
         message, extra = "request %s, choice %d, worker %s: %s", fields(fallback=fault.reason)
         log.log(level, message, self.request_id, self.index, worker or "none", told, extra=extra)

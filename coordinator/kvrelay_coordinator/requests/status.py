@@ -15,6 +15,7 @@ def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, n_preparing
         running=len(queue.running),
         requests=counters.requests,
         handoffs=counters.handoffs,
+        moves=counters.moves,
         fallbacks=counters.fallbacks,
         links=fleet.links.describe(),
     )

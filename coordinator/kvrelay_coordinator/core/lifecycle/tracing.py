@@ -20,6 +20,7 @@ class Tracer:
         self.trace, self.timeline = pb.Trace(prompt_tokens=n_prompt), timeline
         self.finished_s: float | None = None
         self.n_generated = 0
+        self.max_produced_gap_s = 0.0
         # When each of the trace's fallbacks came.
         self.fallbacks_s: list[float] = []
         # The ids of all that an attempt was granted on, in order.
@@ -89,6 +90,7 @@ class Tracer:
         self.trace.wire_bytes += sent.wire_bytes
 
     def verified(self, receipt: wpb.Receipt, now_s: float) -> None:
+        """Starts the decode, from state that came from another worker."""
         state = receipt.state
         self.timeline.enter("decode", self.trace.decode_worker, now_s)
         self.trace.receipt.CopyFrom(
@@ -100,6 +102,13 @@ class Tracer:
                 digest=blake3(b"".join(state.digests)).hexdigest(16),
             )
         )
+
+    def moved(self, worker: str, receipt: wpb.Receipt, now_s: float) -> None:
+        """Goes on with the decode, on the worker that the stream has moved to."""
+        self.trace.moves += 1
+        self.trace.decode_worker, self.workers[worker] = worker, None
+        self._progress[Side.DECODE] = wpb.PrefillProgress()
+        self.verified(receipt, now_s)
 
     def speculated(self, token: wpb.Token) -> None:
         self.trace.drafted += token.drafted
@@ -115,4 +124,5 @@ class Tracer:
         for name, spent_ms in self.timeline.spent_ms(now_s).items():
             setattr(self.trace, name, spent_ms)
         self.trace.total_ms = (now_s - self.timeline.started_s) * 1000
+        self.trace.max_produced_gap_ms = self.max_produced_gap_s * 1000
         return self.trace

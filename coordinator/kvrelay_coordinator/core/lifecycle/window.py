@@ -7,7 +7,7 @@ import numpy as np
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.cuts import Cuts, Tokens
-from kvrelay_coordinator.config import MIN_RECENT_TOKENS
+from kvrelay_common.limits import MIN_RECENT_TOKENS
 from kvrelay_coordinator.core.cluster.catalog import Binding
 
 

@@ -24,6 +24,7 @@ from kvrelay_coordinator.requests.choice import Admitted, Choice
 from kvrelay_coordinator.requests.driver import Driver
 from kvrelay_coordinator.requests.job import Job, Request, Services
 from kvrelay_coordinator.requests.outbox import Outbox
+from kvrelay_coordinator.requests.pacer import Pacer
 from kvrelay_coordinator.requests.preparer import Prepared
 
 
@@ -35,8 +36,17 @@ class _DrivenChoice(Choice):
 
     async def before_retry(self, abort: Abort) -> None:
         if abort.fault.reason is Reason.SLOW_READER:
-            await self.admitted.outbox.drained.wait()
+            await self.admitted.outbox.drained()
         self.renew_demand()
+
+
+def _check_scorable(prepared: Prepared, window: Window | None) -> None:
+    """Raises InvalidRequestError unless each of the prompt's tokens has a logprob."""
+    if prepared.images:
+        raise InvalidRequestError("a prompt with images has no prompt_logprobs", field="prompt_logprobs")
+    if window and len(prepared.response.tokens) > window.size:
+        message = f"prompt_logprobs needs the whole prompt, which does not fit the window of {window.size} tokens"
+        raise InvalidRequestError(message, field="prompt_logprobs")
 
 
 class Generate(Request):
@@ -44,15 +54,25 @@ class Generate(Request):
 
     def __init__(self, services: Services, record: Record, request: pb.GenerateRequest) -> None:
         validation.check_request(request)
+        if request.HasField("prompt_logprobs") and request.prefill_worker not in ("", request.decode_worker):
+            raise InvalidRequestError("a prompt that is handed off has no prompt_logprobs", field="prefill_worker")
         super().__init__(services, record, request.resume.started.model or request.model)
         record.request_id = request.resume.started.request_id or record.request_id
         self._request, self._n = request, validation.choices_per_prompt(request)
         self._indexes = set(range(len(request.prompts) * self._n)) - set(request.resume.finished)
         self.n_jobs, self.is_resumed = len(self._indexes), request.HasField("resume")
         self.started = pb.Started(request_id=record.request_id, seed=self._seed())
-        self.outbox = Outbox(self.n_jobs, 1 + request.HasField("logprobs") + request.logprobs)
+        self.priority = request.priority
+        self.outbox = Outbox(
+            self.n_jobs,
+            items_per_token=1 + request.HasField("logprobs") + request.logprobs,
+            items_per_prompt_token=1 + request.prompt_logprobs,
+        )
+        self._pacers: list[Pacer] = []
 
     def fail(self, error: KvrelayError) -> None:
+        for pacer in self._pacers:
+            pacer.flush()
         self.outbox.fail(error)
 
     async def prepare(self) -> Sequence[Job]:
@@ -77,6 +97,7 @@ class Generate(Request):
         started.prompts_digest = digest.hexdigest(16)
         if request.resume.started.prompts_digest not in ("", started.prompts_digest):
             raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
+        self._pacers = [choice.pacer for choice in choices]
         return choices
 
     def _seed(self) -> int:
@@ -96,6 +117,8 @@ class Generate(Request):
         request = self._request
         keys = PromptKeys(prepared.response.tokens, request.cache_salt)
         n_prompt, context_tokens = keys.n_tokens, binding.context_tokens
+        if request.HasField("prompt_logprobs"):
+            _check_scorable(prepared, window)
         if window:
             n_prompt, context_tokens = min(n_prompt, window.size), max(binding.rotation_tokens, window.size + 1)
         is_full = needs_full_sampling(merged(prepared.response.sampling, request.sampling))
@@ -108,6 +131,8 @@ class Generate(Request):
             features=frozenset([wpb.FEATURE_FULL_SAMPLING] if is_full else []),
             decode_worker=request.decode_worker,
             prefill_worker=request.prefill_worker,
+            priority=self.priority,
+            caller=self.record.caller,
         )
 
     async def _choice(self, index: int, demand: Demand, admitted: Admitted, prepared: Prepared) -> Choice:

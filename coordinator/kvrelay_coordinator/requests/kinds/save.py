@@ -35,7 +35,7 @@ class Save(Request):
         prepared = await self.services.preparer.prepare(binding, asked)
         keys = PromptKeys(prepared.response.tokens, self._request.cache_salt)
         validation.token_budget(self._request, prompt, keys.n_tokens, binding.context_tokens)
-        demand = Demand(binding, keys, projector=prepared.projector, may_hand_off=False)
+        demand = Demand(binding, keys, projector=prepared.projector, may_hand_off=False, caller=self.record.caller)
         check_servable(demand, self.services.fleet.views)
         return [_Saving(self, demand, prepared, self._write)]
 
