@@ -18,6 +18,7 @@ from kvrelay_coordinator.requests.dispatcher import Dispatcher
 from kvrelay_coordinator.requests.job import Services
 from kvrelay_coordinator.requests.kinds.generate import Generate
 from kvrelay_coordinator.requests.kinds.load import Load, Records
+from kvrelay_coordinator.requests.kinds.pool import Embed, Rerank
 from kvrelay_coordinator.requests.kinds.save import Save, Write
 from kvrelay_coordinator.requests.lifecycle import Lifecycle
 from kvrelay_coordinator.requests.outbox import Outbox
@@ -108,6 +109,16 @@ class Relay:
         generate = Generate(self._services, record, request)
         async with self._lifecycle.start(generate):
             yield Generation(generate.started, generate.outbox)
+
+    async def embed(self, request: pb.EmbedRequest, record: Record) -> pb.EmbedResponse:
+        embed = Embed(self._services, record, request)
+        await self._lifecycle.complete(embed)
+        return embed.response
+
+    async def rerank(self, request: pb.RerankRequest, record: Record) -> pb.RerankResponse:
+        rerank = Rerank(self._services, record, request)
+        await self._lifecycle.complete(rerank)
+        return rerank.response
 
     async def save_state(self, request: pb.SaveStateRequest, write: Write, record: Record | None = None) -> None:
         await self._lifecycle.complete(Save(self._services, record or Record("grpc"), request, write))

@@ -1,8 +1,9 @@
 """LoadState: a client's saved state goes through the coordinator into a worker's cache, verified like a handoff."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -53,19 +54,79 @@ class Load(Request):
         await self.services.preparer.wait_for(lambda: any(view.ready for view in views) or None)
         fingerprint = fingerprint_digest(header.fingerprint)
         known = [view for view in views if view.model]
-        if not (equal := [view for view in known if view.fingerprint == fingerprint]):
+        equal = [view for view in known if view.fingerprint == fingerprint]
+        newer = [view for view in known if _is_outdated(header.fingerprint, view.report.status.fingerprint)]
+        if not (equal or newer):
             differences = (catalog.differences(header.fingerprint, view.report.status.fingerprint) for view in known)
             nearest = min(differences, key=len)
             message = f"no worker can use this state. The file and the nearest worker differ in {'; '.join(nearest)}"
             raise IncompatibleStateError(message, field="state")
-        view = max(equal, key=lambda view: view.context_tokens)
+        view = max(equal or newer, key=lambda view: view.context_tokens)
         if not 0 < len(header.tokens) <= view.context_tokens:
             message = f"the state has {len(header.tokens)} tokens, and a worker takes 1 to {view.context_tokens}"
             raise IncompatibleStateError(message, field="state")
+        self.record.model = view.model
         binding = catalog.Binding(view.model, view.weights, view.context_tokens, view.report.n_vocab)
         keys = PromptKeys(header.tokens, header.cache_salt)
-        demand = Demand(binding, keys, fingerprint=fingerprint, may_hand_off=False)
-        return [_Loading(self, demand, self._records, self.response)]
+        demand = Demand(binding, keys, fingerprint=view.fingerprint, may_hand_off=False, caller=self.record.caller)
+        if equal:
+            return [_Loading(self, demand, self._records, self.response)]
+        await _check_tokens(header, self._records)
+        rebuilding = _Rebuilding(self, replace(demand, max_tokens=0), self.response)
+        rebuilding.fall_back(Fault(Reason.OUTDATED_STATE, "the file's state is not in pages"), "")
+        return [rebuilding]
+
+
+def _is_outdated(saved: Mapping[str, str], current: Mapping[str, str]) -> bool:
+    """Whether two fingerprints differ only in that the saved state was kept whole, and the worker's is in pages."""
+    (family, _, rest), (current_family, _, current_rest) = (
+        parts.get("layout", "").partition(",") for parts in (saved, current)
+    )
+    is_paged_now = family == "whole" != current_family and rest == current_rest
+    return is_paged_now and {**saved, "layout": ""} == {**current, "layout": ""}
+
+
+async def _check_tokens(header: pb.StateHeader, records: Records) -> None:
+    """Reads a file to its end, and checks by its manifest that the header has the tokens that were saved."""
+    if min(header.tokens) < 0:
+        message = "the state's layout is outdated, and its prompt has images, which the file lacks: save it again"
+        raise IncompatibleStateError(message, field="state")
+    while (record := await from_client(anext(records, None))) and not record.HasField("manifest"):
+        pass
+    if record is None:
+        raise _damaged("it has no manifest")
+    try:
+        manifest = wpb.Manifest.FromString(record.manifest).state
+    except DecodeError:
+        raise _damaged("its manifest cannot be read") from None
+    keys = PromptKeys(header.tokens, header.cache_salt).under(fingerprint_digest(header.fingerprint))
+    if manifest.last_page_key != keys.pages[-1]:
+        raise _damaged("its header and its manifest differ in their tokens")
+
+
+def _check_cached(committed: wpb.Committed, n_tokens: int, size: str, worker: str) -> None:
+    if committed.cached_tokens < n_tokens:
+        message = f"the state has {size}, more than {worker} can cache: raise its --cache-ram"
+        raise IncompatibleStateError(message, field="state")
+
+
+class _Rebuilding(SoloJob):
+    """Has a worker evaluate a file's tokens, in place of loading their state."""
+
+    def __init__(self, owner: Request, demand: Demand, response: pb.LoadStateResponse) -> None:
+        super().__init__(owner, 0, demand)
+        self._response = response
+
+    async def run_on(self, worker: Connection, placement: Placement) -> None:
+        with ExitStack() as calls:
+            calls.callback((decode := worker.stub.Decode()).cancel)
+            await decode.write(wpb.DecodeRequest(open=wpb.DecodeOpen(work=self.work(placement), local=True)))
+            events = aiter(decode)
+            while not (event := await _next_event(events)).HasField("committed"):
+                pass
+        name, n_tokens = worker.view.id, self.demand.prompt.n_tokens
+        _check_cached(event.committed, n_tokens, f"{n_tokens} tokens", name)
+        self._response.CopyFrom(pb.LoadStateResponse(worker=name, n_tokens=n_tokens, rebuilt=True))
 
 
 class _Loading(SoloJob):
@@ -94,9 +155,7 @@ class _Loading(SoloJob):
             while not (event := await _next_event(events)).HasField("committed"):
                 pass
         name, n_tokens, state_bytes = worker.view.id, self.demand.prompt.n_tokens, manifest.state_bytes
-        if event.committed.cached_tokens < n_tokens:
-            message = f"the state has {state_bytes} bytes, more than {name} can cache: raise its --cache-ram"
-            raise IncompatibleStateError(message, field="state")
+        _check_cached(event.committed, n_tokens, f"{state_bytes} bytes", name)
         self._response.CopyFrom(pb.LoadStateResponse(worker=name, n_tokens=n_tokens, state_bytes=state_bytes))
 
     async def before_retry(self, abort: Abort) -> None:
