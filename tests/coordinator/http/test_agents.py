@@ -225,6 +225,13 @@ def test_a_chat_calls_the_one_custom_tool_that_is_allowed(front):
     assert json.dumps({"name": "patch", "arguments": {"input": 'a"\nb'}}) in prompt
 
 
+def test_integers_of_any_size_survive_a_schema_and_a_call(front, claude):
+    big = 2**63 - 25
+    tool = {"name": "f", "input_schema": {"type": "object", "properties": {"id": {"const": big}}, "required": ["id"]}}
+    for message in messages(claude, tools=[tool], tool_choice={"type": "tool", "name": "f"}):
+        assert message.content[0].input == {"id": big}
+
+
 def test_defaults_and_reasoning_are_the_same_in_chats_and_over_grpc(front):
     client = front.coordinator.client
     greedy = client.generate("Hi", max_tokens=12, temperature=0).tokens

@@ -14,7 +14,7 @@ from kvrelay_common.limits import MAX_MESSAGE_BYTES
 from kvrelay_common.network import split_address
 from kvrelay_coordinator.api.http.body import MAX_UPLOAD_BYTES
 
-LARGE = "a" * (16 << 20)
+LARGE = "a" * (12 << 20)
 # As curl --http2 sends them.
 UPGRADE = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA\r\n"
 
@@ -41,16 +41,17 @@ def test_refused_and_abandoned_bodies_do_not_stay(front, pair):
         refused(LARGE),
         refused(f'{{"prompt": "{LARGE}", "n": "two"}}'),
         refused(f'{{"prompt": "{LARGE}", "n": 0}}'),
+        lambda: front.http.post("/v1/responses", content=f'{{"input": "{LARGE}", "stream": true}}'),
         abandoned,
         too_many_choices_over_grpc,
     ]
     memory = psutil.Process(pair.coordinator.child.process.pid).memory_info
-    for way in ways:  # the allocator keeps some of what is freed
+    for way in ways:  # the first use of each fills some caches
         way()
     before = memory().rss
-    for way in ways * 6:
+    for way in ways * 4:
         way()
-    assert memory().rss - before < 5 * len(LARGE)
+    assert memory().rss - before < 3 * len(LARGE)
 
 
 def test_uploads_are_bounded_together_and_small_ones_still_pass(front):

@@ -118,8 +118,9 @@ class Exchange:
             finally:
                 self._running = False
                 self.upload.release()
-                for helper in self._helpers:
-                    helper.cancel()
+                # A cancelled task keeps its frames, which hold this exchange, so it must not be kept here.
+                while self._helpers:
+                    self._helpers.pop().cancel()
 
     def _explain(self, cause: Exception) -> KvrelayError:
         if isinstance(cause, KvrelayError):
@@ -157,9 +158,9 @@ class Exchange:
             async for text in events:
                 await self._write(text)
 
-    async def _write(self, events: str) -> None:
+    def _write(self, events: str) -> Awaitable[None]:
         self._spoke = True
-        await self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+        return self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
     async def _ping(self, stream: Stream) -> None:
         """Keeps a silent stream alive. It is a task of its own, so that no token pays for a timer."""

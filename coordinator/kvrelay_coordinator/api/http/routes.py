@@ -4,18 +4,15 @@ import re
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
 from kvrelay.errors import UnavailableError
 from kvrelay_common import metrics
 from kvrelay_coordinator.api.http import errors, page
 from kvrelay_coordinator.api.http.anthropic import handlers as anthropic
 from kvrelay_coordinator.api.http.body import Uploads
-from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, error_response, json_response
+from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, Handler, error_response, json_response
 from kvrelay_coordinator.api.http.llama import handlers as llama
 from kvrelay_coordinator.api.http.llama import tokens
 from kvrelay_coordinator.api.http.openai import handlers as openai
@@ -106,23 +103,32 @@ def _advice(path: str) -> str:
     return ""
 
 
-async def _unrouted(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    path = request.scope["path"][:200]
-    if error.status_code == 405:
-        wrong_method = errors.WrongMethodError(f"{path} does not take {request.method}")
-        return error_response(wrong_method, error.headers, path=path)
-    return error_response(errors.NoSuchRouteError(f"unknown route {path}{_advice(path)}"), path=path)
+async def _unknown_route(exchange: Exchange) -> Response:
+    path = exchange.request.scope["path"][:200]
+    raise errors.NoSuchRouteError(f"unknown route {path}{_advice(path)}")
 
 
-def application(relay: Relay, under_way: set[Exchange]) -> Starlette:
-    """Serves every route. The exchanges that are running are in `under_way`."""
-    uploads = Uploads()
+def _only(method: str, relay: Relay, handler: _Handler) -> Handler:
+    allowed = ("GET", "HEAD") if method == "GET" else (method,)
+
+    async def handle(exchange: Exchange) -> Response | None:
+        if exchange.request.method in allowed:
+            return await handler(relay, exchange)
+        path = exchange.request.scope["path"][:200]
+        wrong_method = errors.WrongMethodError(f"{path} does not take {exchange.request.method}")
+        return error_response(wrong_method, {"allow": ", ".join(allowed)}, path=path)
+
+    return handle
+
+
+def application(relay: Relay, under_way: set[Exchange]) -> Router:
+    """Serves every route. The exchanges that are running are in `under_way`.
+
+    It is a bare router, since an exchange deals with its own errors, and every token would pass through middleware.
+    """
+    endpoint = partial(Endpoint, under_way=under_way, uploads=Uploads())
     routes = [
-        Route(path, Endpoint(partial(handler, relay), under_way, uploads), methods=[method])
-        for method, paths, handler in _ROUTES
-        for path in paths
+        Route(path, endpoint(_only(method, relay, handler))) for method, paths, handler in _ROUTES for path in paths
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _unrouted})
-    app.router.redirect_slashes = False  # few clients follow a redirect with their body
-    return app
+    # Few clients follow a redirect with their body.
+    return Router(routes, redirect_slashes=False, default=endpoint(_unknown_route))

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from kvrelay.errors import ContextLengthError
+from kvrelay_common.tracebacks import forget_frames
 from kvrelay_coordinator.api.http import generating
 from kvrelay_coordinator.api.http.exchange import Exchange, json_response
 from kvrelay_coordinator.api.http.responses import request
@@ -20,6 +21,7 @@ async def answer(relay: Relay, exchange: Exchange, record: Record) -> Response |
         if not asked.call.stream or exchange.is_streaming:
             raise
         record.fail(error)
+        forget_frames(error)
         # As at OpenAI. Codex knows that its context is full only from an event, not from a status.
         await exchange.stream(Refusal(asked, error))
         return None
