@@ -9,7 +9,6 @@ import grpc
 
 from kvrelay._credentials import Headers
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceServicer
 from kvrelay_common.network import typed_errors
 from kvrelay_common.security import Gate, Security
 from kvrelay_coordinator.api import defaults
@@ -35,7 +34,7 @@ def gate(security: Security) -> Gate:
     return Gate(admit)
 
 
-class InferenceService(InferenceServiceServicer):
+class InferenceService:
     """Passes each call on to the relay."""
 
     def __init__(self, relay: Relay) -> None:
@@ -58,6 +57,16 @@ class InferenceService(InferenceServiceServicer):
                 await context.write(pb.GenerateResponse(started=generation.started))
                 async for event in generation:
                     await context.write(event)
+
+    @typed_errors
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        with self._recorded(context) as record:
+            return await self._relay.embed(request, record)
+
+    @typed_errors
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankResponse:
+        with self._recorded(context) as record:
+            return await self._relay.rerank(request, record)
 
     @typed_errors
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:

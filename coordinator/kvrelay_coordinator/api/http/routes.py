@@ -17,6 +17,7 @@ from kvrelay_coordinator.api.http.llama import handlers as llama
 from kvrelay_coordinator.api.http.llama import tokens
 from kvrelay_coordinator.api.http.openai import handlers as openai
 from kvrelay_coordinator.api.http.responses import handlers as responses
+from kvrelay_coordinator.api.http.retrieval import embeddings, rerank
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.requests.relay import Relay
 
@@ -73,6 +74,8 @@ _ROUTES: list[tuple[str, Collection[str], _Handler]] = [
     ("POST", _both("/responses/input_tokens"), responses.count),
     ("POST", ["/v1/messages"], _recorded("messages", anthropic.answer)),
     ("POST", ["/v1/messages/count_tokens"], anthropic.count),
+    ("POST", [*_both("/embeddings"), "/embedding"], _recorded("embeddings", embeddings.embed)),
+    ("POST", [*_both("/rerank"), *_both("/reranking")], _recorded("rerank", rerank.rerank)),
     ("POST", ["/completion"], _recorded("completions", llama.complete)),
     ("POST", ["/completions"], _recorded("completions", llama.complete_either_way)),
     ("POST", ["/infill"], _recorded("infill", llama.infill)),
