@@ -6,9 +6,11 @@ import re
 from dataclasses import dataclass
 
 import gguf
+import jsonschema
 
-from kvrelay_common.answer_forms import MARKER
-from worker.prompts.support import allowed, chat, read, tool, user
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.answer_forms import MARKER, NAME, START, TEXT, spellings
+from worker.prompts.support import allowed, chat, read, tool, user, walk
 
 CHANGE = {"type": "object", "properties": {"line": {"type": "integer"}, "text": {"type": ["string", "null"]}}}
 EDIT = {
@@ -27,6 +29,20 @@ SHELL = ("shell", {"command": "grep -n \"naïve {x}\" a.py <b\necho 'c' \\ & don
 CHANGES = [{"line": 3, "text": "x = [1, 2]"}, {"line": 4}]
 EDITING = ("edit", {"changes": CHANGES, "dry": False, "limit": -1.5, "path": "12"})
 NOTHING = ("edit_all", {})
+# Every value of it comes to an end, whatever a model prefers.
+BOUNDED = {
+    "properties": {
+        "code": {"type": "string", "pattern": r"^\d{2}$"},
+        "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "unit": {"enum": ["c", "7", 8, None]},
+        "count": {"type": "integer", "minimum": -5, "maximum": 99},
+        "exact": {"type": "boolean"},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+        "pair": {"type": "array", "prefixItems": [{"const": "x"}, {"type": "boolean"}], "items": False, "minItems": 1},
+    },
+    "required": ["code", "count"],
+    "$defs": {"point": {"type": "object", "properties": {"x": {"const": 1}}, "additionalProperties": False}},
+}
 
 
 def write_vocabulary(path, template, kind):
@@ -73,11 +89,11 @@ def exchange(calls, ids, **fields):
     return [user("Fix a.py"), {"role": "assistant", "tool_calls": made, **fields}, *results]
 
 
-def round_trip(prompter, vocabulary, calls, *, said="", thought="", **options):
+def round_trip(prompter, vocabulary, calls, *, said="", thought="", tools=TOOLS, **options):
     """A model writes what its template makes of these calls, for as long as the grammar lets it and it may then end."""
 
     def prepare(messages):
-        prepared = chat(prompter, messages, tools=TOOLS, **options)
+        prepared = chat(prompter, messages, tools=tools, **options)
         return prepared, vocabulary.detokenize(prepared.tokens)
 
     prepared, prompt = prepare([user("Fix a.py")])
@@ -87,13 +103,27 @@ def round_trip(prompter, vocabulary, calls, *, said="", thought="", **options):
     written = _turn(prompt, longer.partition("Outcome")[0], prepared.output, thought)
     tokens = _accepted(prompter, vocabulary, prepared, vocabulary.tokenize(written, parse_special=True))
 
-    answer = read(vocabulary, prepared, tokens, TOOLS)
+    answer = read(vocabulary, prepared, tokens, tools)
     parsed = [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]
     ids = [call.id for call in answer.tool_calls]
     again, text = prepare(exchange(parsed, ids, content=answer.text, reasoning_content=answer.reasoning))
     written, both = vocabulary.detokenize(tokens), [*prepared.tokens, *tokens]
     is_cached = vocabulary.detokenize(again.tokens).startswith(vocabulary.detokenize(both))
     return Trip(written, answer.text, answer.reasoning, parsed, is_cached, written[written.find(calls[0][0]) :] in text)
+
+
+def check_random_calls(prompter, vocabulary, seeds):
+    """Whatever call the grammar lets a model write is read as one that fits the schema."""
+    tools = [tool("pick", BOUNDED)]
+    prepared = chat(prompter, tools=tools, tool_choice=pb.TOOL_CHOICE_REQUIRED, parallel_tool_calls=False)
+    output = prepared.output
+    opening = spellings(output.form, TEXT if output.form.text_open else START, NAME)[0]
+    start = output.reasoning_end * output.reasoning_open + re.sub("⟨.*?⟩", "1", opening) + "pick"
+    for seed in seeds:
+        tokens = walk(prompter, vocabulary, prepared, seed, start=start)
+        answer = read(vocabulary, prepared, tokens, tools)
+        assert (answer.text, answer.reasoning, len(answer.tool_calls)) == ("", "", 1), vocabulary.detokenize(tokens)
+        jsonschema.validate(json.loads(answer.tool_calls[0].arguments), BOUNDED)
 
 
 def _turn(prompt, longer, output, thought):

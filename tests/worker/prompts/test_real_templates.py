@@ -1,14 +1,13 @@
 """An agent's conversation, with the chat templates that real models ship, as the pinned llama.cpp source has them."""
 
 import json
-import tarfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
+from kvrelay_common.answer_forms import ARGUMENTS, NAME, spellings
 from kvrelay_worker.prompts import Prompter
-from llama_source import source_archive
+from worker.prompts import round_trip as trips
 from worker.prompts.support import accepts, chat, read, tool, user
 
 pytestmark = pytest.mark.optin
@@ -52,22 +51,11 @@ CALLS = [
 ENDS = ("<|im_end|>", "<|tool_response>", "<|eot_id|>", "</s>")
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    wanted = {name for model in MODELS for name in (f"{model.template}.jinja", f"ggml-vocab-{model.vocabulary}.gguf")}
-    with tarfile.open(source_archive(folder)) as files:
-        for member in files:
-            if (name := Path(member.name).name) in wanted:
-                (folder / name).write_bytes(files.extractfile(member).read())
-    return folder
-
-
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.template)
-def test_a_tool_conversation_renders_and_parses(source, vocabulary_in, vocabulary_with, model):
-    path = source / f"ggml-vocab-{model.vocabulary}.gguf"
+def test_a_tool_conversation_renders_and_parses(pinned_source, vocabulary_in, vocabulary_with, model):
+    path = pinned_source / f"ggml-vocab-{model.vocabulary}.gguf"
     vocabulary = vocabulary_in(path) if model.vocabulary else vocabulary_with("control")
-    prompter = Prompter(vocabulary, (source / f"{model.template}.jinja").read_text(encoding="utf-8"))
+    prompter = Prompter(vocabulary, (pinned_source / f"{model.template}.jinja").read_text(encoding="utf-8"))
 
     def prepare(messages, effort="high"):
         prepared = chat(prompter, messages, tools=TOOLS, reasoning_effort=effort)
@@ -112,3 +100,54 @@ def test_a_tool_conversation_renders_and_parses(source, vocabulary_in, vocabular
     prepared, _ = prepare(messages, "none")
     assert not prepared.output.reasoning_end or prepared.reasoning_limit.close
     assert prepared.reasoning_limit.max_tokens == 0
+
+
+# These end a prompt with something that they leave out of the next one, so no answer to them stays in the cache whole.
+FORGETFUL = {
+    "Apriel-1.6-15b-Thinker-fixed",
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "NVIDIA-Nemotron-Nano-v2",
+    "Qwen-QwQ-32B",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "llama-cpp-deepseek-r1",
+}
+# These render no calls, and are told to write Hermes'.
+DESCRIBED = {
+    "HuggingFaceTB-SmolLM3-3B",
+    "Qwen3-ASR",
+    "google-gemma-2-2b-it",
+    "google-translategemma-4b-it",
+    "llama-cpp-rwkv-world",
+    "microsoft-Phi-3.5-mini-instruct",
+}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("kind", ["text", "control"])
+def test_every_templates_own_calls_are_allowed_read_back_and_cached(pinned_source, vocabulary_in, tmp_path, kind):
+    paths = [path for path in sorted(pinned_source.glob("*.jinja")) if not path.stem.endswith("-tts")]
+    uncached, described = set(), set()
+    for path in paths:
+        source = path.read_text(encoding="utf-8")
+        vocabulary = vocabulary_in(trips.write_vocabulary(tmp_path / f"{path.stem}.gguf", source, kind))
+        prompter = Prompter(vocabulary, source)
+        prepared = chat(prompter, tools=trips.TOOLS)
+        several = [trips.EDITING, trips.NOTHING][: 2 if spellings(prepared.output.form, ARGUMENTS, NAME) else 1]
+        cached = []
+        for calls, thought, effort in (
+            ([trips.SHELL], "", ""),
+            (several, "Plan", "high"),
+            ([trips.NOTHING], "", "none"),
+        ):
+            trip = trips.round_trip(prompter, vocabulary, calls, thought=thought, reasoning_effort=effort)
+            assert (trip.text, trip.calls, trip.recurs) == ("", calls, True), (path.stem, trip)
+            assert trip.reasoning == (thought if "Plan" in trip.written else ""), (path.stem, trip)
+            cached.append(trip.is_cached)
+        # Some templates are consistent only while the model reasons, and some only while it does not.
+        if not any(cached):
+            uncached.add(path.stem)
+        if "To use one, write the following" in vocabulary.detokenize(prepared.tokens):
+            described.add(path.stem)
+        trips.check_random_calls(prompter, vocabulary, range(2))
+    assert (len(paths), uncached, described) == (78, FORGETFUL, DESCRIBED)
