@@ -32,37 +32,37 @@ _HEADER = "<|start|>assistant"
 FAMILIES = {
     # Kimi K2
     "sections": _calling(
-        "<|call|>functions.{{ f.name }}:{{ loop.index0 }}<|args|>{{ f.arguments | tojson }}<|/call|>",
-        "<|calls|>",
-        "<|/calls|>",
+        "<|use|>functions.{{ f.name }}:{{ loop.index0 }}<|args|>{{ f.arguments | tojson }}<|/use|>",
+        "<|uses|>",
+        "<|/uses|>",
     ),
     # Solar
-    "ids": _calling("<|call|>{{ call.id }}<|name|>{{ f.name }}<|args|>{{ f.arguments | tojson }}<|/call|>"),
+    "ids": _calling("<|use|>{{ call.id }}<|name|>{{ f.name }}<|args|>{{ f.arguments | tojson }}<|/use|>"),
     # GLM
-    "pairs": _calling("<|call|>{{ f.name }}" + _EACH_ARGUMENT + "<k_>{{ k }}</k_><v_>" + _VALUE + "</v_>" + _END + "<|/call|>"),
+    "pairs": _calling("<|use|>{{ f.name }}" + _EACH_ARGUMENT + "<k_>{{ k }}</k_><v_>" + _VALUE + "</v_>" + _END + "<|/use|>"),
     # DeepSeek V4
     "typed": _calling(
         '<invoke name="{{ f.name }}">' + _EACH_ARGUMENT + '<arg name="{{ k }}" string="{{ (v is string) | tojson }}">'
         + _VALUE + "</arg>\n" + _END + "</invoke>\n",
-        "\n\n<|calls|>\n",
-        "<|/calls|>",
+        "\n\n<|uses|>\n",
+        "<|/uses|>",
     ),
     # Seed-OSS, which prints Python's literals
     "python": _calling(
-        "<|call|><function={{ f.name }}>" + _EACH_ARGUMENT + "<arg={{ k }}>{{ v }}</arg>" + _END + "</function><|/call|>"
+        "<|use|><function={{ f.name }}>" + _EACH_ARGUMENT + "<arg={{ k }}>{{ v }}</arg>" + _END + "</function><|/use|>"
     ),
     # LFM2
     "code": _calling(
         "{{ ', ' if not loop.first }}{{ f.name }}(" + _EACH_ARGUMENT + "{{ ', ' if not loop.first }}{{ k }}="
         "{{ \"'\" ~ v ~ \"'\" if v is string else v | tojson }}" + _END + ")",
-        "<|calls|>[",
-        "]<|/calls|>",
+        "<|uses|>[",
+        "]<|/uses|>",
     ),
     # MiniMax-M3
     "nested": _calling(
         '<|x|><invoke name="{{ f.name }}">' + _EACH_ARGUMENT + "{{ nest(k, v) }}" + _END + "<|x|></invoke>",
-        "<|calls|>",
-        "<|/calls|>",
+        "<|uses|>",
+        "<|/uses|>",
         _NESTING,
     ),
     # Command R7B

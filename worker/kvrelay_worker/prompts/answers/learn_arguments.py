@@ -15,7 +15,6 @@ from kvrelay_worker.prompts.answers.probes import (
     between,
     common_end,
     common_start,
-    through_first_marker,
 )
 
 _A, _B, _C = KEYS
@@ -77,11 +76,11 @@ def _learn_keyed(probes: Probes) -> ArgumentForm | None:
     if not before or not after:
         return None
     next_key, closing = to_next_key.removeprefix(after), to_end.removeprefix(after)
-    end = through_first_marker(closing) if closing.lstrip().startswith("<") else _first_word(closing)
+    end = _unlike(closing, next_key)
     without_arguments = probes.turn({}).partition(NAMES[0])[2]
     head = common_start(to_key.removesuffix(common_end(to_key, next_key.strip())), without_arguments)
     empty = between(without_arguments.removeprefix(head), "", end.strip())
-    if not end or empty is None:
+    if not end.strip() or empty is None:
         return None
     keyed = KeyedArguments(first_key=to_key.removeprefix(head), next_key=next_key, end=end, empty=empty + end.strip())
     notation = _learn_notation(probes, keyed, before)
@@ -94,12 +93,11 @@ def _blanked(text: str) -> str:
     return re.sub("|".join(KEYS), KEY_BLANK, text)
 
 
-def _first_word(text: str) -> str:
-    """The text up to and with its first piece that is not white space, or the closing tag that starts there."""
-    start = len(text) - len(text.lstrip())
-    first, *rest = pieces(text[start:]) or [""]
-    closing_tag = rest[0] if MARKER.fullmatch(first) and rest and rest[0].startswith("</") else ""
-    return text[:start] + first + closing_tag
+def _unlike(closing: str, next_key: str) -> str:
+    """As much of the closing as tells it from the start of another key."""
+    shared = common_start(closing, next_key)
+    rest = closing.removeprefix(shared)
+    return shared + rest[: len(rest) - len(rest.lstrip())] + "".join(pieces(rest.lstrip())[:1])
 
 
 def _learn_notation(probes: Probes, keyed: KeyedArguments, before: str) -> Notation:

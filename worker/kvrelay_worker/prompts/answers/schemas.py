@@ -80,7 +80,8 @@ class Schema:
             for keyword in _unenforced(shape):
                 self.loosen(path, keyword)
         unions = {id(branches): branches for shape in found for branches in shape.get(ONE_OF, ())}
-        if not all(map(self._are_exclusive, unions.values())):
+        types = {shape["type"].replace("integer", "number") for shape in found}
+        if not all(self._are_exclusive(branches, types) for branches in unions.values()):
             self.loosen(path, "oneOf")
         return found
 
@@ -174,13 +175,14 @@ class Schema:
                     self.loosen(path, key)
         return spell(kept) or ""
 
-    def _are_exclusive(self, branches: list[Any]) -> bool:
-        """Whether no value fits two of the branches, as far as types and constants show."""
+    def _are_exclusive(self, branches: list[Any], types: set[str]) -> bool:
+        """Whether no value of these types fits two of the branches, as far as types and constants show."""
         outlines = [[self._outline(shape) for shape in json_schemas.shapes(branch, self.root)] for branch in branches]
         return all(
             any(one[key].isdisjoint(other[key]) for key in one.keys() & other.keys())
             for pair in itertools.combinations(outlines, 2)
             for one, other in itertools.product(*pair)
+            if one["type"] <= types
         )
 
     def _outline(self, shape: Shape) -> dict[str, set[str]]:
