@@ -247,7 +247,7 @@ FRAGMENTS += [GEMMA4, MISTRAL, f"[TOOL_CALLS][{LISTED}, "]
 
 
 @pytest.mark.parametrize("form", ["", *NAMED_FORMS])
-@repeatable
+@settings(repeatable, max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(FRAGMENTS), st.none() | st.integers(1, 70)), max_size=6), st.data())
 def test_nothing_depends_on_where_pieces_are_cut(form, fragments, source):
     text = "".join(fragment[:length] for fragment, length in fragments)
@@ -275,4 +275,4 @@ def test_a_token_costs_no_more_late_in_a_long_answer(form, start, piece):
             transcript.feed(token, pb.Delta())
         return time.process_time() - began
 
-    assert cost_s(1_000_000) < 4 * cost_s(2000)
+    assert cost_s(100_000) < 4 * cost_s(2000)

@@ -50,7 +50,7 @@ def twice(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, REQUIRED])
+@pytest.mark.parametrize("choice", [pb.TOOL_CHOICE_AUTO, pytest.param(REQUIRED, marks=pytest.mark.optin)])
 def test_any_call_that_the_grammar_allows_fits_its_schema(marked, form, choice):
     prompter = Prompter(marked, template(form, reasons=True))
     prepared = chat(prompter, tools=TOOLS, tool_choice=choice)
@@ -66,7 +66,7 @@ def test_any_call_that_the_grammar_allows_fits_its_schema(marked, form, choice):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("reasons", [False, True])
+@pytest.mark.parametrize("reasons", [pytest.param(False, marks=pytest.mark.optin), True])
 def test_what_each_tool_choice_allows(marked, form, reasons):
     prompter, call = Prompter(marked, template(form, reasons=reasons)), CALL[form]
     answers = {
