@@ -39,7 +39,9 @@ FAMILIES = {
     # Solar
     "ids": _calling("<|use|>{{ call.id }}<|name|>{{ f.name }}<|args|>{{ f.arguments | tojson }}<|/use|>"),
     # GLM
-    "pairs": _calling("<|use|>{{ f.name }}" + _EACH_ARGUMENT + "<k_>{{ k }}</k_><v_>" + _VALUE + "</v_>" + _END + "<|/use|>"),
+    "pairs": _calling(
+        "<|use|>{{ f.name }}" + _EACH_ARGUMENT + "<k_>{{ k }}</k_><v_>" + _VALUE + "</v_>" + _END + "<|/use|>"
+    ),
     # DeepSeek V4
     "typed": _calling(
         '<invoke name="{{ f.name }}">' + _EACH_ARGUMENT + '<arg name="{{ k }}" string="{{ (v is string) | tojson }}">'
