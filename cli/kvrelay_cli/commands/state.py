@@ -65,6 +65,8 @@ def load(file: str, client: Client, as_json: bool) -> None:
     """Put the state in FILE into the cluster's cache."""
     loaded = client.load_state(file)
     summary = f"{loaded.worker} has cached {loaded.n_tokens} tokens, {display.size(loaded.state_bytes)}"
+    if loaded.rebuilt:
+        summary += ", evaluated again since the file's layout is outdated: save it anew to spare that"
     click.echo(json.dumps(dataclasses.asdict(loaded)) if as_json else display.printable(summary))
 
 
