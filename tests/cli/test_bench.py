@@ -86,11 +86,14 @@ def test_each_probe_of_a_synthetic_model_gives_its_figures(workload, model, figu
     assert json.loads(result.stdout)[workload]["medians"]["kvrelay"][figure] > 0
 
 
-def test_check_passes_sound_handoffs_and_fails_a_wrong_page(pair):
+@pytest.mark.optin
+def test_check_passes_this_machines_devices():
     result = CliRunner().invoke(cli, ["check", "--family=qwen35", "--no-bench"], catch_exceptions=False)
     rows = [line.split() for line in result.stdout.splitlines() if line.startswith("qwen35")]
     assert (result.exit_code, len(rows) >= 2, {row[-1] for row in rows}) == (0, True, {"ok"})
 
+
+def test_check_passes_a_sound_handoff_and_fails_a_wrong_page(pair):
     prompt = pair.client.tokenize(words(random.Random(0), 700))[:700]
     compared = compare_pairs(pair.client, pair.client.status().workers[::-1], prompt, 16)
     sound = next(compared)

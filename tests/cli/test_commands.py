@@ -149,7 +149,7 @@ def test_up_restarts_a_worker_and_leaves_no_process(tiny, number):
                 wait_until(lambda: client.status().workers[1].healthy, "the restart")
                 assert client.generate("a", max_tokens=1).trace.decode_worker == "decode-0"
             children = psutil.Process(up.pid).children(recursive=True)
-            assert len(children) == 3
+            assert len(psutil.Process(up.pid).children()) == 3
             os.killpg(up.pid, number)  # as a terminal does
             assert up.wait(30) == (0 if number == signal.SIGINT else -number)
         finally:

@@ -1,6 +1,7 @@
 """Measures what the host does for each token and each page of state, which is what holds a fast GPU back.
 
-These probes are meant for the synthetic models, whose arithmetic is too small to hide that work.
+These probes are meant for the synthetic models, whose arithmetic is too small to hide that work. Where they watch
+a stream's gaps, the coordinator holds no token back.
 """
 
 import asyncio
@@ -152,7 +153,7 @@ def state(setup: Setup) -> Figures:
         "decode-shared": room | {"cache_ram": 0},
         "decode-network": room | {"cache_ram": 0, "shared_memory": False},
     }
-    with cluster(setup.model, workers, route="remote") as running:
+    with cluster(setup.model, workers, route="remote", max_hold_ms=0) as running:
         client = running.client
         prompt = client.tokenize(words(random.Random(0), n_tokens))[:n_tokens]
         for path in ("shared", "network"):
@@ -181,7 +182,7 @@ def archive(setup: Setup) -> Figures:
     """
     n_tokens = _tokens_for(setup.model, setup.state_mib << 18)
     room = {"ctx": 2 * (n_tokens + _WATCHED_TOKENS), "cache_ram": 2 * setup.state_mib + 256, "stream_interval_ms": 0}
-    with cluster(setup.model, {"both": room}) as running:
+    with cluster(setup.model, {"both": room}, max_hold_ms=0) as running:
         client = running.client
         while True:
             salt = secrets.token_hex(4)
