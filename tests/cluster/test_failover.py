@@ -123,7 +123,7 @@ def test_a_decode_worker_stops_answering(cluster, blow, detail):
 def test_sigterm_moves_the_streams_and_exits_0(cluster):
     statuses = []
     answer = interrupted(cluster, {"prompt": fresh_prompt(300), **SAMPLED}, lambda node: statuses.append(node.drain()))
-    assert (statuses, reasons(answer)) == ([0], ["draining"])
+    assert (statuses, reasons(answer), answer.trace.moves, answer.trace.replayed) == ([0], [], 1, 0)
 
 
 def test_a_prefill_worker_answers_when_no_decode_worker_is_left(cluster):
