@@ -11,7 +11,6 @@ from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import START
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
-from kvrelay_worker.errors import EngineError
 from kvrelay_worker.scheduler.pace import FirstTimes
 
 # Up to here every size may have a kernel of its own.
@@ -31,12 +30,11 @@ def _sizes(most: int) -> Iterator[int]:
 
 
 def _seconds(engine: Engine, runs: list[Run]) -> float:
-    """The time of one batch, after which its slots are emptied."""
+    """The time of one batch, in the first context, which is emptied afterwards."""
     started_s = time.monotonic()
     engine.evaluate(runs)
     seconds = time.monotonic() - started_s
-    if not all(engine.clear(run.sequence) for run in runs):
-        raise EngineError("a slot does not come clean")
+    engine.context.wipe(zero=False)
     return seconds
 
 
