@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from kvrelay import Infill, _requests, errors
+from kvrelay import Client, Infill, _requests, errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import inference_pb2_grpc
 from support import Pair
@@ -66,6 +66,14 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
             yield pb.GenerateResponse(delta=pb.Delta(choice=choice, finish_reason=pb.FINISH_REASON_STOP, trace={}))
         if text == "breaks at the end":
             context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
+
+    def Embed(self, request, context):
+        self.requests.append(request)
+        return pb.EmbedResponse(dimensions=2, embeddings=[{"values": [1, n], "n_tokens": 3} for n in range(2)])
+
+    def Rerank(self, request, context):
+        self.requests.append(request)
+        return pb.RerankResponse(scores=[-1, 10, 2])
 
 
 @pytest.fixture
@@ -328,6 +336,31 @@ def test_an_infill_and_a_schema_with_a_bigint_reach_the_server(node, scripted):
     (request,) = scripted.requests
     assert request.prompts == _requests.generate(Infill("a", "b", files=[("f.c", "c")]), {}).prompts
     assert json.loads(request.constraint.json_schema) == {"enum": [2**63 - 1, -5, "5"]}
+
+
+def test_embed_and_rerank_ask_and_answer_as_in_python(node, scripted):
+    script = """
+        const client = new Client(input.address);
+        return [
+          await client.embed(["a", [1, "b"]], { model: "m", dimensions: 2, normalize: -1, priority: 1 }),
+          await client.rerank("q", ["a", "b", "c"], { priority: -1 }),
+        ];
+    """
+    embedded, ranked = node.run(script, address=scripted.address)
+    with Client(scripted.address) as client:
+        assert embedded == camel(vars(client.embed(["a", [1, "b"]], model="m", dimensions=2, normalize=-1, priority=1)))
+        assert ranked["order"] == client.rerank("q", ["a", "b", "c"], priority=-1).order == [1, 2, 0]
+    assert scripted.requests[:2] == scripted.requests[2:]
+    assert (embedded["vectors"], embedded["nTokens"]) == ([[1, 0], [1, 1]], 6)
+
+
+def test_a_template_and_the_numbers_of_a_full_context(run, pair):
+    script = """
+        const error = await client.generate({ prompt: Array(20000).fill(9) }).catch((error) => error);
+        const text = await client.applyTemplate({ messages: [input.user] });
+        return [error.promptTokens, error.contextTokens, text, (await client.describeModel()).chatTemplate];
+    """
+    assert run(script, user=USER) == [20000, 16384, pair.client.apply_template(messages=[USER]), template("hermes")]
 
 
 def test_images_keys_and_large_numbers_reach_the_server(node, scripted):

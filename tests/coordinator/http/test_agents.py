@@ -153,7 +153,7 @@ def test_a_response_has_a_format_and_a_limit(front):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"regex": "Hello", "reasoning": {"effort": "low", "summary": "auto"}},
+        {"regex": "Hello", "tool_choice": "none", "reasoning": {"effort": "low", "summary": "auto"}},
         {"tool_choice": {"type": "custom", "name": "patch"}, "reasoning": {"effort": "low"}},
         {"tool_choice": {"type": "function", "name": "sky.weather"}},
     ],

@@ -101,7 +101,5 @@ class Blocks:
     def n_tokens(self) -> int:
         return self.watch.n_tokens
 
-    def ending(self) -> Json:
-        """How the request was served."""
-        trace = traces.describe(self._generation.started, [self.last.trace])
-        return {"timings": self.watch.timings(self.last), "kvrelay": trace}
+    def trace(self) -> Json:
+        return traces.describe(self._generation.started, [self.last.trace])

@@ -31,7 +31,7 @@ class MessageAnswer:
 
     async def whole(self) -> Json:
         await self._blocks.finish(self)
-        return self._message() | self._ending() | self._blocks.ending()
+        return self._message() | self._ending() | {"kvrelay": self._blocks.trace()}
 
     async def events(self) -> AsyncGenerator[str, None]:
         yield named_event({"type": "message_start", "message": self._message()})
@@ -41,7 +41,7 @@ class MessageAnswer:
             "type": "message_delta",
             "delta": self._ending(),
             "usage": self._usage(),
-            **self._blocks.ending(),
+            "kvrelay": self._blocks.trace(),
         }
         yield named_event(last) + named_event({"type": "message_stop"})
 

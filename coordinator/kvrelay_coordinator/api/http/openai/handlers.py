@@ -23,7 +23,9 @@ _STARTED_UNIX_S = int(time.time())
 async def answer_chat(relay: Relay, exchange: Exchange, record: Record) -> Response | None:
     call = await exchange.read(partial(chat.call, prefill_assistant=relay.config.prefill_assistant))
     async with generating.admitted(relay, exchange, record, call) as generation:
-        shapes = [ChatShape(call.custom_tools) for _ in range(call.n_choices)]
+        # A stream opens with empty content at OpenAI, and with null at llama-server, whose route has no /v1.
+        first_content = "" if exchange.request.scope["path"].startswith("/v1/") else None
+        shapes = [ChatShape(call.custom_tools, first_content) for _ in range(call.n_choices)]
         return await generating.send(exchange, call, Answer(call, generation, shapes))
 
 

@@ -16,7 +16,7 @@ class Shape(Protocol):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     # What a stream says for each choice before anything else, and what a chunk with no text says.
-    opening: ClassVar[Json | None]
+    opening: Json | None
     nothing: ClassVar[Json]
 
     def whole(self, choice: pb.Delta) -> Json: ...
@@ -30,10 +30,10 @@ class ChatShape:
     id_prefix: ClassVar[str] = "chatcmpl-"
     whole_object: ClassVar[str] = "chat.completion"
     chunk_object: ClassVar[str] = "chat.completion.chunk"
-    opening: ClassVar[Json | None] = {"delta": {"role": "assistant", "content": ""}}
     nothing: ClassVar[Json] = {"delta": {}}
 
-    def __init__(self, custom_names: Container[str]) -> None:
+    def __init__(self, custom_names: Container[str], first_content: str | None) -> None:
+        self.opening: Json | None = {"delta": {"role": "assistant", "content": first_content}}
         self._custom_names = custom_names
         self._held: list[pb.ToolCallDelta] = []
 
@@ -80,7 +80,7 @@ class TextShape:
     id_prefix: ClassVar[str] = "cmpl-"
     whole_object: ClassVar[str] = "text_completion"
     chunk_object: ClassVar[str] = "text_completion"
-    opening: ClassVar[Json | None] = None
+    opening: Json | None = None
     nothing: ClassVar[Json] = {"text": ""}
 
     def __init__(self, echo: str | None, n_top: int | None) -> None:

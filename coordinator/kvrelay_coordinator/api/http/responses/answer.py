@@ -182,5 +182,6 @@ class ResponseAnswer(Envelope):
                 "output_tokens_details": {"reasoning_tokens": blocks.reasoning_tokens},
                 "total_tokens": blocks.prompt_tokens + blocks.n_tokens,
             },
-            **blocks.ending(),
+            "timings": blocks.watch.timings(blocks.last),
+            "kvrelay": blocks.trace(),
         }

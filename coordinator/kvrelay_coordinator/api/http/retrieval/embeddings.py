@@ -63,10 +63,10 @@ def _read(path: str, values: Json) -> _Call:
 
 async def embed(relay: Relay, exchange: Exchange, record: Record) -> Response:
     call = await exchange.read(partial(_read, exchange.request.scope["path"]))
-    if call.is_openai and (model := relay.model(call.request.model)) and model.pooling == "none":
-        raise invalid("model", "has no pooling, so it gives a vector for each token: use /embedding, or set --pooling")
     with renaming(call.names):
         response = await relay.embed(call.request, record)
+    if call.is_openai and (model := relay.model(response.model)) and model.pooling == "none":
+        raise invalid("model", "has no pooling, so it gives a vector for each token: use /embedding, or set --pooling")
     entries, n_values = [], 0
     for index, embedding in enumerate(response.embeddings):
         entries.append(to_json(_entry(call, index, embedding, response.dimensions), inf_nan_mode="null"))
