@@ -116,6 +116,7 @@ def test_a_continued_answer_starts_inside_its_text(model, family, opening):
     options = {"messages": [user("Count"), {"role": "assistant", "content": "One,"}], "continue_final_message": True}
     assert vocabulary.detokenize(chat(prompter, **options).tokens).endswith(f"{opening}One,")
     assert said((prompter, vocabulary), " two", tools=TOOLS, **options) == (" two", "", [])
+    assert chat(prompter, tools=TOOLS, tool_choice=pb.TOOL_CHOICE_REQUIRED, **options).grammar
 
 
 def test_the_markers_around_text_are_no_part_of_it(model):

@@ -24,6 +24,7 @@ MAX_TRACKED = 64
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # As JSON is cut, so that the lexer can follow a bare call and a JSON answer together.
 _LEXEME = re.compile(r'"\w+"|[,:] |\w+|.', re.DOTALL)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _BLANKS = {
     NAME_BLANK: r"/[\w.:\/-]{1,128}/",
     ID_BLANK: f"/{MODEL_ID}/",
@@ -37,7 +38,7 @@ class GrammarTooLargeError(Exception):
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return _ENCODER.encode(text).replace("\x7f", "\\u007f")
 
 
 def without(text: str) -> str:
@@ -75,7 +76,7 @@ class Lark:
             if not (made := body()):
                 self._recursive[key] = ""
             # The body may have used the name before it turned out to match nothing.
-            self._add(f"{name}: {made or '/[^a&&a]/'}")
+            self._add(f"{name}: {made or '/[a&&b]/'}")
         return self._recursive[key]
 
     def json(self, schema: Mapping[str, Any]) -> str:

@@ -96,7 +96,11 @@ class Layout:
     def _bound(self, constrained: str) -> str:
         """Calls with no text, or text that fits a constraint."""
         lark, options = self._lark, []
-        for spelling in self._joints(TEXT if self._form.text_open else START, NAME):
+        entries = self._joints(START, NAME)
+        if self._form.text_open:
+            closings = self._joints(TEXT, START) or self._joints(TEXT, END)
+            entries = self._joints(TEXT, NAME) or [closing + entry for closing in closings for entry in entries]
+        for spelling in entries:
             # Beside a JSON answer, a bare call must be cut into the same lexemes.
             is_bare = spelling.startswith(("{", "[{"))
             options.append(f"{lark.spelled(spelling) if is_bare else self._opening(spelling)} {self._from_name}")

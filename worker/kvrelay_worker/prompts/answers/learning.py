@@ -52,12 +52,6 @@ class AnswerFormat:
         """Whether text starts with a marker."""
         return bool(spellings(self.form, START, TEXT))
 
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """Each marker that the model writes to give its answer a structure."""
-        texts = (self.reasoning_start, self.reasoning_end, *(joint.spelling for joint in self.form.joints))
-        return tuple(dict.fromkeys(marker for text in texts for marker in answer_forms.MARKER.findall(text)))
-
     def described(self) -> "AnswerFormat":
         """The format of a model that was told in its prompt to write Hermes' calls inside its text."""
         form = AnswerForm()

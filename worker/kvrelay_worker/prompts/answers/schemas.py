@@ -163,7 +163,7 @@ class Schema:
         """What `spell` makes of as many of the keywords as llguidance takes together. The others are noted."""
 
         def compiles(kept: Shape) -> bool:
-            return not kept or ((expression := spell(kept)) is not None and self._compiles(expression))
+            return _is_plain_range(kept) or ((expression := spell(kept)) is not None and self._compiles(expression))
 
         kept = keywords
         if not compiles(kept):
@@ -238,6 +238,14 @@ def _string_keywords(shape: Shape) -> Shape:
     if (longest := _count(shape, "maxLength")) is not None:
         keywords["maxLength"] = longest
     return keywords
+
+
+def _is_plain_range(keywords: Shape) -> bool:
+    """Whether these are at most a pair of small, whole bounds in order, which llguidance need not be asked about."""
+    for low, high in (("minimum", "maximum"), ("minLength", "maxLength")):
+        if keywords.keys() <= {low, high} and all(type(n) is int and abs(n) < 2**31 for n in keywords.values()):
+            return bool(keywords.get(low, -math.inf) <= keywords.get(high, math.inf))
+    return False
 
 
 def _integer_range(bounds: Shape) -> tuple[int | None, int | None]:
