@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import select
 import signal
 import socket
 import sys
@@ -129,7 +130,7 @@ class Helpers:
                     break
                 helper, _ = self._idle.pop()
             # An idle helper says nothing, so there is something to read only if it has died.
-            if not helper.connection.poll():
+            if not _is_readable(helper, 0):
                 return helper
             self._nursery.end(helper)
         return self._nursery.fork()
@@ -169,11 +170,11 @@ class _Call:
     def _exchange(self, helper: Helper) -> Reply:
         connection = helper.connection
         connection.send(self._message)
-        if connection.poll(_PATIENCE_S):
+        if _is_readable(helper, _PATIENCE_S):
             return connection.recv()  # type: ignore[no-any-return]
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, helper.pid, os.getpriority(os.PRIO_PROCESS, 0) + 10)
-        if not connection.poll(_WALL_FACTOR * self.cpu_limit_s):
+        if not _is_readable(helper, _WALL_FACTOR * self.cpu_limit_s):
             return Reply(error=UnavailableError("a helper process of the worker does not answer"), spent=True)
         # Its priority cannot be raised again.
         reply: Reply = connection.recv()
@@ -187,6 +188,13 @@ class _Call:
                 descriptor = os.dup(self._helper.connection.fileno())
                 with socket.socket(fileno=descriptor) as line, suppress(OSError):
                     line.shutdown(socket.SHUT_RDWR)
+
+
+def _is_readable(helper: Helper, timeout_s: float) -> bool:
+    """As the connection's own `poll`, without the selector that it builds for each call."""
+    poll = select.poll()
+    poll.register(helper.connection, select.POLLIN)
+    return bool(poll.poll(1000 * timeout_s))
 
 
 def _cause(code: int, cpu_limit_s: float) -> str:

@@ -12,13 +12,16 @@ import jinja2.ext
 from jinja2.exceptions import SecurityError
 from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 from jinja2.utils import Namespace
 
 from kvrelay_worker.prompts.limits import MAX_PROMPT_CHARS
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN_METHODS = frozenset({"get", "items", "split", "strip", "startswith", "endswith"})
+# What Jinja adds to a call for itself.
+_JINJA_KEYWORDS = frozenset({"_loop_vars", "_block_vars"})
 # The variable that holds a run's `_Given`. It is no identifier, so a template cannot name it.
 _GIVEN = "given values"
 
@@ -113,7 +116,11 @@ class _Sandbox(SandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(callee) is Macro:
+            return context.call(callee, *args, **kwargs)
         owner = callee.__self__ if type(callee) is BuiltinMethodType else None
+        if type(owner) in (dict, str) and callee.__name__ in _PLAIN_METHODS and kwargs.keys() <= _JINJA_KEYWORDS:
+            return callee(*args)
         changes = isinstance(owner, list | dict) and modifies_known_mutable(owner, callee.__name__)
         if changes and id(owner) in context[_GIVEN].ids:
             raise SecurityError(f"it is unsafe to call {callee.__name__} on a value that the template was given")
