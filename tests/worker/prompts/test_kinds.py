@@ -111,6 +111,7 @@ def test_an_encoders_inputs_and_pairs_get_its_special_tokens(tmp_path, vocabular
     prompter = Prompter(vocabulary, None)
     cls, a, b, sep = vocabulary.tokenize("[CLS]a b[SEP]", parse_special=True)
     assert inputs(prompter, ["a", "a b"]) == [[cls, a, sep], [cls, a, b, sep]]
+    assert prepare(prompter, prompt={"text": "a b"}).tokens == [cls, a, b, sep]
     assert inputs(prompter, ["b"], query="a") == [[cls, a, sep, b, sep]]
     for long in ("a " * 63, "a " * 200_000):
         with pytest.raises(ContextLengthError, match=r"documents\[11\] has") as caught:

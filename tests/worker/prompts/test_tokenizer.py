@@ -38,9 +38,9 @@ def test_blocks_give_the_tokens_of_the_whole(vocabulary_with, space_prefix):
 
 def test_a_text_that_fits_is_never_refused_however_uneven(vocabulary_with):
     vocabulary = vocabulary_with("text", words=tuple("=" * 2**power for power in range(1, 8)))
-    for seed in range(3):
+    for seed in range(2):
         rng = random.Random(seed)
-        text = "".join("🙂" * 300 if rng.random() < 0.05 else "=" * 1000 for _ in range(100))
+        text = "".join("🙂" * 300 if rng.random() < 0.05 else "=" * 1000 for _ in range(280))
         n_tokens = len(vocabulary.tokenize(text, parse_special=False))
         Tokenizer(vocabulary).refuse_far_above(n_tokens + 1, text.encode(), "prompt")
         with pytest.raises(ContextLengthError):

@@ -34,6 +34,7 @@ class Nursery:
         """With `fork`, it starts as a copy of this process, which spares it half a second of imports."""
         self._lock = threading.Lock()
         self._load: Load | None = None
+        self._paths: list[Path] = []
         self._files: list[int] = []
         self._closed = False
         self._start(fork=fork)
@@ -58,7 +59,7 @@ class Nursery:
                 self._files = [os.open(path, os.O_RDONLY) for path in paths]
             except OSError as error:
                 raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
-            self._load = load
+            self._load, self._paths = load, list(paths)
             self._send_load()
 
     def finish_loading(self) -> None:
@@ -113,7 +114,7 @@ class Nursery:
         return Helper(self._receive(), ours, self._pid)
 
     def _send_load(self) -> None:
-        self._control.send(("load", self._load, len(self._files)))
+        self._control.send(("load", self._load, self._paths))
         for file in self._files:
             send_handle(self._control, file, self._pid)
 

@@ -27,6 +27,8 @@ MAX_MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 112 << 20
 # A helper that has grown by this much is replaced, which is the one sure way to give the memory back.
 _GROWTH_BYTES = 256 << 20
+# Far above what a worker has open when it starts. The true limit can be a billion, and take minutes to go through.
+_MAX_DESCRIPTOR = 4096
 
 
 class Reply(NamedTuple):
@@ -66,16 +68,16 @@ def _detach(descriptor: int) -> None:
     # Collecting one of the worker's objects would close a descriptor whose number has been used again.
     gc.freeze()
     os.closerange(3, descriptor)
-    os.closerange(descriptor + 1, max(map(int, os.listdir("/dev/fd"))) + 1)
+    os.closerange(descriptor + 1, _MAX_DESCRIPTOR)
 
 
 def _obey(worker: Connection) -> None:
     state = None
     while True:
         match worker.recv():
-            case ("load", load, count):
-                files = [recv_handle(worker) for _ in range(count)]
-                loaded = _attempt(load, [Path(f"/dev/fd/{file}") for file in files])
+            case ("load", load, paths):
+                files = [recv_handle(worker) for _ in paths]
+                loaded = _attempt(load, list(map(_path_of, files, paths)))
                 for file in files:
                     os.close(file)
                 state = loaded.value
@@ -98,6 +100,11 @@ def _obey(worker: Connection) -> None:
                 worker.send(Reply(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
+def _path_of(file: int, name: Path) -> Path:
+    """A path to an open file, even if its name now leads to another. Only a bare sandbox has no such path."""
+    return next((path for path in (Path(f"/proc/self/fd/{file}"), Path(f"/dev/fd/{file}")) if path.exists()), name)
+
+
 def _run_helper(caller: Connection, state: Any) -> NoReturn:
     try:
         _limit_self()
@@ -115,11 +122,9 @@ def _run_helper(caller: Connection, state: Any) -> NoReturn:
 
 
 def _limit_self() -> None:
-    limits = {
-        resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_STACK: _STACK_BYTES,
-        resource.RLIMIT_AS: psutil.Process().memory_info().vms + MAX_MEMORY_BYTES,
-    }
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_STACK: _STACK_BYTES}
+    with suppress(psutil.Error, OSError):  # It needs /proc.
+        limits[resource.RLIMIT_AS] = psutil.Process().memory_info().vms + MAX_MEMORY_BYTES
     for kind, most in limits.items():
         # The hard limit may be lower already, and macOS refuses some.
         with suppress(ValueError, OSError):

@@ -29,6 +29,9 @@ class Texts:
     def __init__(self, vocabulary: Vocabulary, markers: Markers) -> None:
         self._vocabulary, self._markers = vocabulary, markers
         self._rerank_template = vocabulary.template("rerank")
+        self._is_encoder = (
+            vocabulary.metadata(f"{vocabulary.metadata('general.architecture')}.attention.causal") == "false"
+        )
 
     def prompt(self, request: wpb.PrepareRequest) -> list[int]:
         """The tokens of a prompt to go on from. One that starts with text gets a BOS, unless the request says no."""
@@ -37,7 +40,11 @@ class Texts:
         pieces = _pieces(request.prompt, "prompt")
         tokens = self._joined(pieces, request.context_tokens, "prompt", parse_special=parse_special)
         wants_bos = add_special and tokens and pieces[0].HasField("text")
-        return with_one_bos(self._vocabulary, tokens) if wants_bos else tokens
+        if not wants_bos:
+            return tokens
+        # Nothing goes on from an encoder's text, so it gets the tokens that embedding it would use.
+        end = self._vocabulary.input_ends[1] if self._is_encoder else []
+        return with_one_bos(self._vocabulary, tokens) + end
 
     def inputs(self, request: wpb.PrepareInputsRequest, context_tokens: int) -> wpb.PrepareInputsResponse:
         """The tokens of each input to embed, or of each document joined to the query."""

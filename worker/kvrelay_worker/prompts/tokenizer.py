@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Iterator
 
 from kvrelay.errors import ContextLengthError
-from kvrelay_common.runs import has_long_run
+from kvrelay_common.runs import has_long_gap
 from kvrelay_worker.engine.vocabulary import Vocabulary
 from kvrelay_worker.prompts.memo import Memo
 
@@ -63,7 +63,7 @@ class Tokenizer:
         A text that is about as long as the limit passes: the exact count is for the caller. It takes UTF-8, because
         one emoji makes a str four times as large.
         """
-        if not context_tokens or (len(text) <= _COUNTED_BYTES and not has_long_run(text)):
+        if not context_tokens or (len(text) <= _COUNTED_BYTES and not has_long_gap(text)):
             return
         limit = context_tokens * margin
         starts = list(range(0, len(text), _SAMPLE_BYTES))
