@@ -24,6 +24,7 @@ SOURCES = {
     "typed": FAMILIES["typed"],
 }
 BIG = 2**53 + 1
+MANY = {f"p{number}": number for number in range(70)}
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 
 
@@ -73,6 +74,8 @@ ENFORCED = {
         [{"count": 2, "start": 1}, {"step": 3, "start": 1, "count": 2}],
         [{"start": 1}],
     ),
+    "many required parameters": (branch(**MANY), [MANY], [dict(list(MANY.items())[:-1])]),
+    "many optional parameters": (branch(**MANY) | {"required": []}, [{"p69": 69, "p63": 63, "p0": 0}], [{"p69": 1}]),
     "extra parameters": (
         one(TEXT) | {"additionalProperties": WHOLE},
         [{"b": 1, "a": "x", "ab": 2}],

@@ -127,6 +127,9 @@ class Lark:
         """
         lead, tail = (f"({others} {separator})*", f"({separator} {others})*") if others else ("", "")
         only_others = f"{others} {tail}" if others and not n_required else ""
+        if len(members) > MAX_TRACKED:  # The rest are required, and follow in their order.
+            first = self.any_order(members[:MAX_TRACKED], MAX_TRACKED, others, separator)
+            return " ".join([first, *(f"{separator} {member} {tail}" for member in members[MAX_TRACKED:])])
         if len(members) <= 1:
             return either([f"{lead} {members[0]} {tail}" if members else "", only_others])
         key = ("set", "\n".join((*members, tail, separator, str(n_required))))

@@ -92,16 +92,16 @@ class Schema:
         named = [(name, json_schemas.member_schema(shape, name)) for name in names]
         unnamed = f"~{either([quoted(name) for name in names])}" if names else ANY
         others = self._others(shape, path, unnamed, closed=closed and "properties" in shape)
-        if len(named) > MAX_TRACKED:
-            self.loosen(path, "required" if len(needed) > MAX_TRACKED else "each property at most once")
-            others += [(quoted(name), schema) for name, schema in named[MAX_TRACKED:]]
+        # A grammar cannot keep count of more optional members than this, and one that comes twice is still valid.
+        n_once = max(len(needed), MAX_TRACKED)
+        others += [(quoted(name), schema) for name, schema in named[n_once:]]
         fewest, most = _count(shape, "minProperties") or 0, _count(shape, "maxProperties")
         if named and fewest > max(len(needed), 1):
             self.loosen(path, "minProperties")
         if named and most is not None and (others or most < len(named)):
             self.loosen(path, "maxProperties")
         counts = (min(fewest, 1), None) if named else (fewest, most)
-        return Members(named[:MAX_TRACKED], min(len(needed), MAX_TRACKED), others, *counts)
+        return Members(named[:n_once], len(needed), others, *counts)
 
     def _others(self, shape: Shape, path: str, unnamed: str, *, closed: bool) -> list[tuple[str, Any]]:
         """The members whose keys `properties` does not list."""
