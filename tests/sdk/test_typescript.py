@@ -360,7 +360,8 @@ def test_a_template_and_the_numbers_of_a_full_context(run, pair):
         const text = await client.applyTemplate({ messages: [input.user] });
         return [error.promptTokens, error.contextTokens, text, (await client.describeModel()).chatTemplate];
     """
-    assert run(script, user=USER) == [20000, 16384, pair.client.apply_template(messages=[USER]), template("hermes")]
+    (model,), text = pair.client.models(), pair.client.apply_template(messages=[USER])
+    assert run(script, user=USER) == [20000, model.context_tokens, text, template("hermes")]
 
 
 def test_images_keys_and_large_numbers_reach_the_server(node, scripted):
