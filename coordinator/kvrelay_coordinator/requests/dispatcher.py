@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Protocol
 
 from kvrelay.errors import OverloadedError
@@ -73,9 +72,6 @@ class Dispatcher:
     def granted(self, placement: Placement, attempt: Interruptible) -> None:
         """From now on the queue may park the attempt, or move its prefill."""
         placement.is_interruptible, self._attempts[placement] = True, attempt
-
-    def allow_move(self, placement: Placement, interrupt: Callable[[], None]) -> None:
-        self.granted(placement, SimpleNamespace(park=interrupt, move_prefill=interrupt))
 
     def streaming(self, placement: Placement, *, movable: bool) -> None:
         """Notes the attempt's first token. From now on the queue may move a `movable` stream."""

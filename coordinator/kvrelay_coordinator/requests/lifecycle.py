@@ -92,7 +92,7 @@ class Lifecycle:
     async def _enqueue(self, request: Request, runners: list[Runner]) -> None:
         token = preparing.set(request.record.timeline)
         try:
-            jobs = await self.admit(request.prepare, request.n_jobs, getattr(request, "priority", 0))
+            jobs = await self.admit(request.prepare, request.n_jobs, request.priority)
         finally:
             preparing.reset(token)
         request.record.tracers = {job.index: job.tracer for job in jobs}

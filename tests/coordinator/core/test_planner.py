@@ -95,7 +95,7 @@ def test_a_prefill_moves_once_to_a_worker_that_has_become_idle():
     ((_, placement),) = queue.dispatch(0)
     placement.is_interruptible = True
     assert (placement.plan.prefill.address, queue.rebalance(0)) == ("prefill-0", [])
-    pair.views[1].claims = {placement.decode_claim}
+    pair.views[1].claims &= {placement.decode_claim}
     assert (queue.rebalance(0), queue.rebalance(0)) == ([MovePrefill(placement)], [])
 
     # The new worker refuses at first. For a while, that does not send the prompt back.

@@ -22,6 +22,8 @@ class Room:
     def __init__(self, rules: Eligibility, ahead: Sequence["Room"] = (), *, is_overdue: bool = False) -> None:
         self.rules, self._ahead = rules, tuple(ahead)
         self._spares_a_slot = rules.demand.priority > 0 and not is_overdue
+        # Less urgent jobs may be parked for this one.
+        self.priority = rules.demand.priority
         # Set once the job has looked for candidates: whether any of its decode workers had room.
         self.has_decode_worker = False
 
@@ -56,7 +58,7 @@ class Room:
         if not self.awaits(worker) or self._is_awaited(worker):
             return False
         cells = self._stream_cells(worker) if self.rules.may_decode(worker) else self._prompt_cells()
-        least_parked = min(priority, self.rules.demand.priority + 1)
+        least_parked = min(priority, self.priority + 1)
         staying = [claim for claim in worker.claims if claim.priority < least_parked]
         spare_slots = self._spare_slots(worker)
         return not worker.fits(cells, worker.claims, spare_slots) and worker.fits(cells, staying, spare_slots)

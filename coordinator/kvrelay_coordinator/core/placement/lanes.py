@@ -98,6 +98,11 @@ class Lane:
     def oldest(self) -> Ticket:
         return next(iter(self.tickets))
 
+    @property
+    def first(self) -> Ticket:
+        ticket: Ticket = self._root.first()
+        return ticket
+
     def add(self, ticket: Ticket, n_placed: int) -> None:
         if not self.tickets:
             self._oldest_since = n_placed
@@ -112,5 +117,5 @@ class Lane:
     def head(self, n_placed: int, now_s: float) -> Head:
         """The first ticket in order, or else the oldest if it is overdue. So no ticket waits for ever."""
         is_overdue = n_placed - self._oldest_since >= _MOST_PASSES and now_s - self.oldest.queued_s >= _OVERDUE_S
-        ticket: Ticket = self.oldest if is_overdue else self._root.first()
+        ticket = self.oldest if is_overdue else self.first
         return Head(not is_overdue, tuple(key.rank for key in self.tickets[ticket]), ticket, self)

@@ -11,6 +11,8 @@ from kvrelay_coordinator.core.cluster.workers import WorkerView
 # An answer's length is unknown, so each is taken to have this many tokens to go.
 ANSWER_TOKENS = 64
 _ANSWER_WEIGHT = 0.25
+# A new prompt counts its stall for at most so many streams, or it would queue elsewhere while a busy worker had slack.
+_STREAMS_SPARED = 2
 
 
 class Budget(NamedTuple):
@@ -66,7 +68,7 @@ class Load(NamedTuple):
             return own_s + others_s, 0.0
         slowdown = self._slowdown(self.streams, range(start, end))
         stall_s = self._stall_s(self.streams, own_s * slowdown)
-        return (own_s + others_s) * slowdown, _ANSWER_WEIGHT * self.streams * stall_s
+        return (own_s + others_s) * slowdown, _ANSWER_WEIGHT * min(self.streams, _STREAMS_SPARED) * stall_s
 
     def cost_s(self, streams: int) -> float:
         """What the worker's prompts and this many streams would cost together."""
@@ -78,7 +80,12 @@ class Load(NamedTuple):
         stall_s = self._stall_s(streams, sum(self.prompts_s) * slowdown)
         return waits_s * slowdown + _ANSWER_WEIGHT * streams * (answer_s + stall_s)
 
-    def stream_cost_s(self) -> float:
-        """What one more stream costs, itself and the others, once those that are coming have come."""
-        streams, round_s = self.streams + self.coming, self.pace.round_s
-        return _ANSWER_WEIGHT * ANSWER_TOKENS * ((streams + 1) * round_s(streams + 1) - streams * round_s(streams))
+    @property
+    def lone_stream_cost_s(self) -> float:
+        return _ANSWER_WEIGHT * ANSWER_TOKENS * self.pace.step_s
+
+    def stream_cost_s(self, after_s: float = 0.0) -> float:
+        """What one more stream costs if it starts after so long, beside the coming ones and the prompts left then."""
+        streams, left_s = self.streams + self.coming, sum(self.prompts_s) - after_s
+        later = self._replace(prompts_s=(left_s,) if left_s > 0 else ())
+        return later.cost_s(streams + 1) - later.cost_s(streams)

@@ -44,7 +44,7 @@ class Parking:
 
     def for_urgency(self, ticket: Ticket, room: Room) -> Placement | None:
         """Parks the least urgent attempt that is in the ticket's way, if it is less urgent than the ticket."""
-        for priority in sorted((each for each in self._by_priority if each > ticket.demand.priority), reverse=True):
+        for priority in sorted((each for each in self._by_priority if each > room.priority), reverse=True):
             if victim := self._choose(reversed(self._by_priority[priority]), ticket, room):
                 return victim
         return None

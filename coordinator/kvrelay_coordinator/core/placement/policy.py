@@ -6,16 +6,13 @@ from typing import ClassVar, NamedTuple
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.plan import RouteReason
-from kvrelay_coordinator.core.placement.load import ANSWER_TOKENS, Budget, Load
+from kvrelay_coordinator.core.placement.load import Budget, Load
 
 # Below this, a handoff's round trips cost more than the pause that it spares other streams.
 SHORT_TOKENS = 128
-# Roles are preferences. A prefill worker takes a stream once it would run there this many steps faster per token,
-# and a decode worker takes a long prompt once that is sooner by this factor and this margin.
-_ROLE_STEPS = 1.5
-_ROLE_FACTOR, _ROLE_MARGIN_S = 1.1, 0.02
-# A stream on a prefill worker also slows the prompts to come, which are taken to be like its own.
-_ROLE_PROMPTS = 2.0
+# A role that is not pinned decides only between workers that are about as good. Work of the other role counts as this
+# factor and this margin dearer, and a stream on a prefill worker as dearer by this share of a stream that runs alone.
+_ROLE_FACTOR, _ROLE_MARGIN_S, _ROLE_STREAMS = 1.1, 0.02, 0.75
 
 
 class Candidate(NamedTuple):
@@ -66,12 +63,10 @@ class Policy:
         """The lowest wins: by default, the earliest first token and answer on a worker that keeps the gap budget."""
         decode, load = candidate.decode, candidate.load
         round_s = decode.pace.round_s(load.streams + load.coming + 1)
-        answer_s, has_own_work = load.stream_cost_s(), False
-        if decode.role == "prefill":
-            answer_s += _ROLE_STEPS * ANSWER_TOKENS * decode.pace.step_s
-            answer_s += _ROLE_PROMPTS * decode.pace.prefill_s(0, demand.n_tokens)
-            has_own_work = bool(load.prompts_s)
-        prefill_s = candidate.first_token_s + candidate.stall_s
+        cost_s = candidate.first_token_s + candidate.stall_s
         if decode.role == "prefill" or not (candidate.is_short or candidate.prefill.role == "prefill"):
-            prefill_s = against_role(prefill_s)
-        return round_s > self.max_gap_s, has_own_work, prefill_s + answer_s
+            cost_s = against_role(cost_s)
+        stream_s = load.stream_cost_s(candidate.first_token_s) if demand.max_tokens else 0.0
+        if decode.role == "prefill":
+            stream_s += _ROLE_STREAMS * load.lone_stream_cost_s
+        return round_s > self.max_gap_s, cost_s + stream_s

@@ -247,7 +247,8 @@ class Queue:
         if isinstance(outcome, NoRoom):
             lane.no_worker_since_s = None
             if outcome.room:
-                blocked[ticket] = outcome.room
+                # An overdue ticket holds up its lane, so it may park whatever the lane's first could.
+                blocked[ticket], outcome.room.priority = outcome.room, lane.first.demand.priority
             return None
         if lane.no_worker_since_s is None:
             lane.no_worker_since_s = now_s

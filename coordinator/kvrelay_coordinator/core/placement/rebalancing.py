@@ -25,7 +25,7 @@ from kvrelay_coordinator.core.placement.tickets import Placement
 _MIN_PREFILL_GAIN_S, _MIN_PREFILL_SHARE = 0.7, 0.3
 _PREFILLS_TRIED = 4
 # A stream's move has to gain this much beyond what its transfer costs the two workers.
-_MIN_STREAM_GAIN_S = 0.15
+_MIN_STREAM_GAIN_S = 0.3
 # A stream stays this long where a move has left it.
 _SETTLE_S = 2.0
 # One with fewer tokens to come would end before it had gained anything.
