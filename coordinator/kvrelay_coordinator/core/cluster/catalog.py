@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from kvrelay.errors import InvalidRequestError, ModelNotFoundError
 from kvrelay.v1 import inference_pb2 as pb
@@ -39,6 +40,18 @@ class Binding:
     def reaches(self, worker: WorkerView) -> bool:
         """Whether the worker may evaluate the request's prompt."""
         return self.covers(worker) or (worker.weights != self.weights and worker.report.kin in self.kins)
+
+
+class Task(StrEnum):
+    """What a model's workers do. The values complete a sentence that begins with the model's name."""
+
+    GENERATE = "generates text"
+    EMBED = "gives embeddings"
+    RERANK = "ranks documents"
+
+    @classmethod
+    def of(cls, pooling: str) -> "Task":
+        return {"": cls.GENERATE, "rank": cls.RERANK}.get(pooling, cls.EMBED)
 
 
 def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
@@ -123,18 +136,21 @@ class Catalog:
             return None
         return _describe(name if name in models else min(models), self._workers)
 
-    def bind(self, name: str, weights: str = "") -> Binding | None:
+    def bind(self, name: str, weights: str = "", task: Task | None = None) -> Binding | None:
         """Chooses the weights for a request, or returns None if no worker is ready for it now.
 
         `weights` is given where a stream is resumed or a worker is named. Raises ModelNotFoundError, or
         InvalidRequestError if the request has to name a model and does not.
         """
         models = {name} if weights else self._models_meant(name)
-        ready = [w for w in self._workers if w.ready and w.model in models and weights in ("", w.weights)]
+        named = [w for w in self._workers if w.model in models and weights in ("", w.weights)]
+        # One file may be served under one name both to generate and to embed.
+        named = [w for w in named if Task.of(w.report.pooling) is task] or named
+        ready = [worker for worker in named if worker.ready]
         if not ready:
             return None
         chosen = min(_decoders_first(ready), key=lambda worker: worker.slots_taken / worker.report.status.slots)
-        same = [w for w in self._workers if (w.model, w.weights) == (chosen.model, chosen.weights)]
+        same = [w for w in named if (w.model, w.weights) == (chosen.model, chosen.weights)]
         # Any of them may come to serve the request.
         least = min((worker.report for worker in _decoders_first(same)), key=lambda report: report.rotation_tokens)
         return Binding(

@@ -11,8 +11,6 @@ from kvrelay_coordinator.core.cluster.workers import WorkerView
 # An answer's length is unknown, so each is taken to have this many tokens to go.
 ANSWER_TOKENS = 64
 _ANSWER_WEIGHT = 0.25
-# A new prompt counts its stall for at most so many streams, or it would queue elsewhere while a busy worker had slack.
-_STREAMS_SPARED = 2
 
 
 class Budget(NamedTuple):
@@ -67,8 +65,8 @@ class Load(NamedTuple):
         if not self.streams:
             return own_s + others_s, 0.0
         slowdown = self._slowdown(self.streams, range(start, end))
-        stall_s = self._stall_s(self.streams, own_s * slowdown)
-        return (own_s + others_s) * slowdown, _ANSWER_WEIGHT * min(self.streams, _STREAMS_SPARED) * stall_s
+        # The stall counts once and not for each stream, or prompts would queue elsewhere while this worker had slack.
+        return (own_s + others_s) * slowdown, _ANSWER_WEIGHT * self._stall_s(self.streams, own_s * slowdown)
 
     def cost_s(self, streams: int) -> float:
         """What the worker's prompts and this many streams would cost together."""
