@@ -152,7 +152,7 @@ def test_under_a_steady_load_moves_come_to_an_end_and_lower_the_cost(seed):
 
 def test_a_plan_and_a_look_weigh_no_more_workers_in_a_larger_fleet(monkeypatch):
     def weighed(n_workers):
-        queue, views = movers(*["prefill", "decode"] * (n_workers // 2))
+        queue, _ = movers(*["prefill", "decode"] * (n_workers // 2))
         for number in range(n_workers):
             queue.add(Ticket(Order(number, 0), demand(50, number)), 0)
         for _, placement in queue.dispatch(0):
