@@ -42,7 +42,7 @@ def _simulate(machines: list[Machine], shape: Shape, gap_s: float, link_bytes_pe
     rows = []
     for roles, pinned in _layouts(machines):
         route = "local" if roles[0] == "both" else "auto"
-        policy = POLICIES[route](gap_s)
+        policy = POLICIES[route](gap_s, CoordinatorConfig.max_hold_ms / 1000)
         runs = [
             run(Cluster(machines, roles, policy, link_bytes_per_s, pinned), closed_loop(shape, seed))
             for seed in range(_SEEDS)

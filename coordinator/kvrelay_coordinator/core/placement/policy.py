@@ -62,6 +62,8 @@ class Policy:
     def rank(self, candidate: Candidate, demand: Demand) -> tuple[float, ...]:
         """The lowest wins: by default, the earliest first token and answer on a worker that keeps the gap budget."""
         decode, load = candidate.decode, candidate.load
+        if demand.pools:  # such workers report no pace, and a request's jobs are about equally large
+            return (decode.slots_taken / decode.report.status.slots,)
         round_s = decode.pace.round_s(load.streams + load.coming + 1)
         cost_s = candidate.first_token_s + candidate.stall_s
         if decode.role == "prefill" or not (candidate.is_short or candidate.prefill.role == "prefill"):

@@ -179,7 +179,7 @@ class Queue:
 
     def evacuate(self, placement: Placement, now_s: float) -> list[MoveStream]:
         """Moves a stream that has to leave its worker: now, or in a later `rebalance` once there is room."""
-        self._rebalancer.evict(placement)
+        self._rebalancer.must_leave(placement)
         return self._moves(self._rebalancer.evacuate(now_s))
 
     def move_ended(self, placement: Placement, now_s: float, *, moved: bool) -> None:

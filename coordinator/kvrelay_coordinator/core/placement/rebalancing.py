@@ -60,7 +60,7 @@ class Rebalancer:
         # The worker that was weighed longest ago comes first.
         self._streams: dict[WorkerView, dict[Placement, None]] = {}
         # The streams whose workers have asked them to leave, and those that are on their way.
-        self._evicted: dict[Placement, None] = {}
+        self._leaving: dict[Placement, None] = {}
         self._moving: dict[Placement, tuple[WorkerView, WorkerView]] = {}
 
     @property
@@ -73,22 +73,22 @@ class Rebalancer:
             self._streams.setdefault(placement.plan.decode, {})[placement] = None
 
     def remove(self, placement: Placement) -> None:
-        self._evicted.pop(placement, None)
+        self._leaving.pop(placement, None)
         self._moving.pop(placement, None)
         streams = self._streams.get(placement.plan.decode, {})
         streams.pop(placement, None)
         if not streams:
             self._streams.pop(placement.plan.decode, None)
 
-    def evict(self, placement: Placement) -> None:
+    def must_leave(self, placement: Placement) -> None:
         """From now on the stream goes to any worker that has room, whether or not that pays."""
         if placement in self._streams.get(placement.plan.decode, ()):
-            self._evicted[placement] = None
+            self._leaving[placement] = None
 
     def move_ended(self, placement: Placement, now_s: float, *, moved: bool) -> None:
         if (target := placement.target) is None:
             return
-        link, is_evicted = placement.plan.decode.link_to(target), placement in self._evicted
+        link, is_leaving = placement.plan.decode.link_to(target), placement in self._leaving
         self.remove(placement)
         placement.end_move(moved=moved)
         placement.settled_s = now_s
@@ -97,8 +97,8 @@ class Rebalancer:
             link.succeeded()
         elif placement.stream_movable:
             link.failed(now_s)
-            if is_evicted:
-                self.evict(placement)
+            if is_leaving:
+                self.must_leave(placement)
 
     def prefill_to_move(self, prefilling: Reversible[Placement], now_s: float) -> Placement | None:
         """A prefill that would end much sooner on a worker that has run out of prompts since it was planned."""
@@ -112,7 +112,7 @@ class Rebalancer:
     def evacuate(self, now_s: float) -> list[Placement]:
         """Begins to move the streams that have to leave, as far as there is room, and returns them."""
         begun = []
-        for placement in self._evicted:
+        for placement in self._leaving:
             if placement.target is None and placement.is_interruptible:
                 receivers = self._receivers(placement, self._directory.views, now_s)
                 costs_s = {w: Load.of(w, self._policy.budget).stream_cost_s() for w in itertools.islice(receivers, 16)}
