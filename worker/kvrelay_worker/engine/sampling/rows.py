@@ -19,7 +19,8 @@ _exponentiate = library.function(
 
 
 def is_finite(row: Logits) -> bool:
-    return math.isfinite(row.max()) and math.isfinite(row.min())
+    """Whether one row, or an array of them, is free of NaN and infinity. Either would carry over into the sum."""
+    return math.isfinite(np.einsum("i->", row.reshape(-1)))
 
 
 def weigh(row: Logits, top: float) -> tuple[Logits, float]:
