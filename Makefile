@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
 
-.PHONY: demo test check bench setup tools engine proto baseline lock clean
+.PHONY: demo test test-vulkan check bench setup tools engine proto baseline lock clean
 
 demo: $(READY)
 	$(BIN)/kvrelay demo
@@ -13,6 +13,16 @@ demo: $(READY)
 test: $(READY) tools
 	$(BIN)/python -m compileall -q sdk/python common coordinator worker chaos cli
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# The handoff, cache and failover tests between Vulkan and the CPU, each way round. See docs/install.md.
+VULKAN_TESTS := tests/cluster/test_handoff.py tests/cluster/cache/test_reuse.py tests/cluster/test_failover.py
+test-vulkan: $(READY) .tools/vulkan/libggml-vulkan.so
+	PYTHONPATH=tests $(BIN)/python -m on_vulkan vulkan_shaders
+	$(BIN)/pytest -q -p on_vulkan --vulkan decode,both -m 'not optin and not real_model' $(VULKAN_TESTS)
+	$(BIN)/pytest -q -p on_vulkan --vulkan prefill -m 'not optin and not real_model' $(VULKAN_TESTS)
+
+.tools/vulkan/libggml-vulkan.so: requirements.lock | $(READY)
+	scripts/build_vulkan.sh
 
 check: $(READY)
 	$(BIN)/ruff check .
