@@ -5,12 +5,8 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-import grpc
-
-from kvrelay.errors import from_rpc_error
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_common.network import describe_failure
 from kvrelay_common.process import cancel
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.core.lifecycle.attempt import (
@@ -30,8 +26,12 @@ from kvrelay_coordinator.core.placement.tickets import Placement
 from kvrelay_coordinator.requests.choice import Choice
 from kvrelay_coordinator.requests.lease import Lease
 from kvrelay_coordinator.requests.mover import Mover
+from kvrelay_coordinator.requests.prefill_call import call_prefill
 
-_MOVE_CLOSE_S = 0.02
+# The reasons for which a sound attempt is ended, and how long it waits for its slot to be free before a first token.
+_INTERRUPTIONS, _INTERRUPTED_CLOSE_S = (Reason.REBALANCED, Reason.PREEMPTED), 0.02
+_PARKED = Fault(Reason.PREEMPTED, "it made way for other work")
+_SLOW_READER = Fault(Reason.SLOW_READER, "the client has stopped reading")
 
 
 class Driver:
@@ -70,7 +70,7 @@ class Driver:
             self._drop_mover()
             if abort and abort.phase is not Phase.DECODING and abort.fault.reason in _INTERRUPTIONS:
                 # The lease ends first, or the broken transfer would poison it. Its worker may be deep in a step.
-                await self._lease.close(_MOVE_CLOSE_S)
+                await self._lease.close(_INTERRUPTED_CLOSE_S)
                 return abort
             await cancel(*self._tasks)
             if abort and abort.needs_reset:
@@ -97,7 +97,7 @@ class Driver:
             self._is_parking = True
             self._lease.give_back()
         else:
-            self._fail(_parked())
+            self._fail(_PARKED)
 
     def move(self, target: WorkerView) -> None:
         """Starts to hand the running stream to another worker, whose slot is claimed."""
@@ -129,7 +129,7 @@ class Driver:
             case "progress":
                 self._on_progress(Side.DECODE, event.progress)
             case "prompt_logprobs" if self._choice.admitted.outbox.is_full:
-                self._fail(_slow_reader())
+                self._fail(_SLOW_READER)
             case "prompt_logprobs":
                 self._choice.accept_prompt_logprobs(event.prompt_logprobs)
             case "fallback":
@@ -148,15 +148,15 @@ class Driver:
 
     def on_end(self, loss: str | None) -> None:
         is_parked = self._is_parking and loss is None
-        self._fail(_parked() if is_parked else Fault(Reason.DECODE_LOST, loss or "the stream ended early"))
+        self._fail(_PARKED if is_parked else Fault(Reason.DECODE_LOST, loss or "the stream ended early"))
 
     def on_error(self, error: BaseException) -> None:
         self._attempt.finish()
         if not self._outcome.done():
             self._outcome.set_exception(error)
 
-    def _fail(self, fault: Fault, side: Side = Side.DECODE) -> None:
-        self._act(self._attempt.on_fault(side, fault))
+    def _fail(self, fault: Fault) -> None:
+        self._act(self._attempt.on_fault(Side.DECODE, fault))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -169,23 +169,10 @@ class Driver:
             self.on_error(error)
 
     async def _prefill(self, grant: wpb.Grant) -> None:
-        def lost(detail: str) -> None:
-            self._fail(Fault(Reason.PREFILL_LOST, detail), Side.PREFILL)
-
-        worker = self._fleet.connections[self._plan.prefill.address]
         request = wpb.PrefillRequest(work=self._work, decode_address=self._plan.decode.peer_address, grant=grant)
-        call = worker.stub.Prefill(request)
         try:
-            with worker.watching(lost):
-                async for event in call:
-                    self._on_prefill(event)
-            lost("the stream ended early")
-        except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
-                raise from_rpc_error(error) from None
-            lost(describe_failure(error))
+            await call_prefill(self._fleet.connections[self._plan.prefill.address], request, self._on_prefill)
         finally:
-            call.cancel()
             self._placement.free_prefill_slot()
         if self._attempt.awaits_receipt:
             # The receiver sent its receipt before it answered the sender, so this is not a wait for any work.
@@ -251,7 +238,7 @@ class Driver:
         if choice.tracer.is_finished:
             self._finish()
         elif choice.admitted.outbox.is_full:
-            self._fail(_slow_reader())
+            self._fail(_SLOW_READER)
         if is_first:
             self._dispatcher.queue.prefilled(self._placement, whole=True)
             self._dispatcher.streaming(self._placement, movable=self._is_movable and not self._outcome.done())
@@ -330,15 +317,3 @@ class Driver:
 
         lease.holder = None
         self._spawn(close()).add_done_callback(lambda _: lease.cancel())
-
-
-# Reasons for which the coordinator itself ends an attempt that is sound.
-_INTERRUPTIONS = (Reason.REBALANCED, Reason.PREEMPTED)
-
-
-def _parked() -> Fault:
-    return Fault(Reason.PREEMPTED, "other work is more urgent")
-
-
-def _slow_reader() -> Fault:
-    return Fault(Reason.SLOW_READER, "the client has stopped reading")

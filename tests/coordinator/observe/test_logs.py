@@ -7,6 +7,7 @@ import sys
 import grpc
 import pytest
 
+import kvrelay
 from coordinator.observe.watched import KEY, METRICS_KEY, OTHER_KEY, TOKEN, bearer
 from kvrelay._credentials import Credentials
 from kvrelay.v1 import inference_pb2 as pb
@@ -87,3 +88,45 @@ def test_a_traceback_is_a_field():
         record = logging.makeLogRecord({"msg": "failed", "exc_info": sys.exc_info()})
     (line,) = logs.FORMATS["json"]("node").format(record).splitlines()
     assert json.loads(line)["exception"].endswith("ValueError: the cause")
+
+
+def endings(coordinator):
+    entries = map(json.loads, coordinator.log().splitlines())
+    return [(entry["api"], entry["outcome"]) for entry in entries if "outcome" in entry]
+
+
+def test_a_deadline_is_not_a_cancellation(watched):
+    request = pb.GenerateRequest(prompts=[pb.Prompt(text="a")], sampling={"ignore_eos": True})
+    generate = InferenceServiceStub(Credentials(api_key=KEY).open(grpc, watched.pair.coordinator.address, ())).Generate
+    with watched.held_streams():
+        cancelled, late = generate(request, timeout=60), generate(request, timeout=1)
+        ids = [next(call).started.request_id for call in (cancelled, late)]
+        cancelled.cancel()
+        with pytest.raises(grpc.RpcError):
+            list(late)
+    outcomes = [watched.logged(watched.pair.coordinator, request_id)[-1]["outcome"] for request_id in ids]
+    assert outcomes == ["cancelled", "deadline_exceeded"]
+
+
+def test_saving_and_loading_have_their_lines(watched, tmp_path):
+    watched.pair.coordinator.wait_idle()
+    n_before = len(endings(watched.pair.coordinator))
+    watched.pair.client.save_state(tmp_path / "state", fresh_prompt(20))
+    with kvrelay.Client(watched.pair.coordinator.address, cluster_token=TOKEN) as operator:
+        operator.load_state(tmp_path / "state")
+    assert endings(watched.pair.coordinator)[n_before:] == [("grpc", "ok")] * 2
+
+
+def test_a_shutdown_is_not_a_cancellation(watched, rig):
+    options = {"http": "127.0.0.1:0", "log_format": "json", "shutdown_grace": 0.2, "cluster_token": TOKEN}
+    coordinator = rig.coordinator([watched.pair.decode], **options)
+    coordinator.wait_ready()
+    body, url = {"prompt": "a", "ignore_eos": True, "stream": True}, watched.url(coordinator, "/v1/completions")
+    with (
+        watched.held_streams(),
+        watched.http.stream("POST", url, json=body, headers=bearer(TOKEN)),
+        coordinator.client.stream("a", ignore_eos=True) as stream,
+    ):
+        next(stream)
+        assert coordinator.drain() == 0
+    assert sorted(endings(coordinator)) == [("completions", "unavailable"), ("grpc", "unavailable")]
