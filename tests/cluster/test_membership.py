@@ -220,7 +220,7 @@ def test_drain_empties_a_worker_and_its_streams_go_on(rig, tiny):
 
     def drain_mid_stream(*flags):
         for node in nodes.values():
-            node.faults.hold("slow", 0.02)
+            node.faults.hold("slow", 0.05)
         with pair.client.stream(prompt := fresh_prompt(50), **{**CHECKED, "max_tokens": 40}) as stream:
             read_tokens(stream, 1)
             status = pair.coordinator.wait_for(lambda status: any(w.slots_busy for w in status.workers), "its slot")
@@ -231,7 +231,7 @@ def test_drain_empties_a_worker_and_its_streams_go_on(rig, tiny):
         return busy, moved, answer
 
     busy, moved, answer = drain_mid_stream()
-    assert (moved, reasons(answer), answer.trace.decode_worker != busy) == (1, ["draining"], True)
+    assert (moved, answer.trace.moves, reasons(answer), answer.trace.decode_worker != busy) == (1, 1, [], True)
     assert {worker.id: worker.state for worker in pair.coordinator.wait_idle().workers}[busy] == "draining"
     assert busy not in {pair.checked(fresh_prompt(50), max_tokens=2).trace.decode_worker for _ in range(4)}
 

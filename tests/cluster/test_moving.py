@@ -143,6 +143,7 @@ def test_a_rotating_window_moves_only_until_it_rotates(rig, tiny):
     assert (answer.trace.moves, reasons(answer), len(answer.tokens)) == (1, [], LONG["max_tokens"])
 
 
+@pytest.mark.optin
 def test_a_stream_survives_the_death_of_the_worker_that_it_moved_to(exact):
     prompt = fresh_prompt(100)
     stream, first, second = exact.running(prompt)

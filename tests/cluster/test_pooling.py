@@ -94,6 +94,16 @@ def test_bad_input_names_its_cause(site, ask, field, words):
     assert caught.value.field == field
 
 
+@pytest.mark.optin
+def test_one_name_may_both_generate_and_embed(rig, tiny):
+    rig.worker(tiny(), "both")
+    rig.worker(tiny(), "both", embedding=True, pooling="last")
+    coordinator = rig.coordinator()
+    assert len({worker.model for worker in coordinator.wait_ready().workers}) == 1
+    assert len(coordinator.client.embed(["a", "b"]).vectors) == 2
+    assert len(coordinator.client.generate("a", max_tokens=2, ignore_eos=True).tokens) == 2
+
+
 def test_the_inputs_of_a_lost_worker_go_to_another(site):
     inputs = texts(1500, 90)
     calm, before = site.embed(inputs), site.client.status().fallbacks.get("decode_lost", 0)

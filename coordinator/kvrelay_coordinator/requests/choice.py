@@ -57,6 +57,7 @@ class Choice(Job):
             self.tracer.trace.dropped_tokens = self._prompt.n_tokens - len(admitted.window.fit(self._prompt.tokens))
         self.pacer = Pacer(admitted.outbox, index, self.services.config.max_hold_ms / 1000, admitted.meters.delivered)
         self._produced, self._max_predict_s = admitted.meters.produced, request.t_max_predict_ms / 1000
+        self._has_logprobs = request.HasField("logprobs")
         self._first_token_s = self._tokens_s = 0.0
         # How many of the prompt's logprobs the client has been sent.
         self._n_scored = request.resume.prompt_logprobs.get(index, 0)
@@ -160,7 +161,7 @@ class Choice(Job):
             tracer.n_generated += 1
             if token.drafted or token.accepted:
                 tracer.speculated(token)
-            if token.HasField("logprobs"):
+            if self._has_logprobs:
                 delta.logprobs.append(token.logprobs)
             if token.HasField("mirostat_mu"):
                 self._mirostat_mu = delta.mirostat_mu = token.mirostat_mu

@@ -12,7 +12,7 @@ from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.logs import fields
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.cluster.catalog import Binding, names_of
+from kvrelay_coordinator.core.cluster.catalog import Binding, Task, names_of
 from kvrelay_coordinator.core.lifecycle.attempt import Abort
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
@@ -27,6 +27,11 @@ from kvrelay_coordinator.requests.preparer import Preparer
 log = logging.getLogger(__name__)
 
 _ROUTINE = (Reason.REBALANCED, Reason.PREEMPTED, Reason.WINDOW_REBUILT)
+_REFUSALS = {
+    Task.GENERATE: "cannot generate text",
+    Task.EMBED: "gives no embeddings: start a model's workers with --embedding",
+    Task.RERANK: "cannot rerank: start a reranker's workers with --reranking",
+}
 
 
 @dataclass
@@ -56,6 +61,7 @@ class Request(ABC):
 
     # How many jobs it will have, as far as it knows. They count against --max-queue while it is being prepared.
     n_jobs = 1
+    task = Task.GENERATE
     # Lower goes sooner.
     priority = 0
     # It goes on with a stream that another coordinator began.
@@ -75,17 +81,13 @@ class Request(ABC):
         self.error = self.error or error
 
     async def bind(self, model: str, weights: str = "") -> Binding:
-        """Waits for a worker of the model."""
-        binding = await self.services.preparer.bind(model, weights)
+        """Waits for a worker of the model. Raises InvalidRequestError if none of them does this kind of work."""
+        catalog = self.services.fleet.catalog
+        binding = await self.services.preparer.wait_for(lambda: catalog.bind(model, weights, self.task), model)
         self.record.model = binding.model
-        self.check_model(binding)
+        if (task := Task.of(binding.pooling)) is not self.task:
+            raise InvalidRequestError(f"{binding.model} {task}, and {_REFUSALS[self.task]}", field="model")
         return binding
-
-    def check_model(self, binding: Binding) -> None:
-        """Raises InvalidRequestError if the model does not do this kind of work."""
-        if binding.pooling:
-            work = "ranks documents" if binding.pooling == "rank" else "gives embeddings"
-            raise InvalidRequestError(f"{binding.model} {work}, and cannot generate text", field="model")
 
     def name_model(self) -> None:
         """For a request that ends unbound: gives its record the model that it must have meant, if there is one."""

@@ -120,10 +120,10 @@ class Relay:
         await self._lifecycle.complete(rerank)
         return rerank.response
 
-    async def save_state(self, request: pb.SaveStateRequest, write: Write, record: Record | None = None) -> None:
-        await self._lifecycle.complete(Save(self._services, record or Record("grpc"), request, write))
+    async def save_state(self, request: pb.SaveStateRequest, write: Write, record: Record) -> None:
+        await self._lifecycle.complete(Save(self._services, record, request, write))
 
-    async def load_state(self, records: Records, record: Record | None = None) -> pb.LoadStateResponse:
-        load = Load(self._services, record or Record("grpc"), await anext(records, pb.StateRecord()), records)
+    async def load_state(self, records: Records, record: Record) -> pb.LoadStateResponse:
+        load = Load(self._services, record, await anext(records, pb.StateRecord()), records)
         await self._lifecycle.complete(load)
         return load.response

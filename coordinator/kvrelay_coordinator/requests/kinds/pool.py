@@ -14,7 +14,7 @@ from kvrelay.errors import InvalidRequestError, RequestTooLargeError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
-from kvrelay_coordinator.core.cluster.catalog import Binding
+from kvrelay_coordinator.core.cluster.catalog import Binding, Task
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.placement.tickets import Placement
@@ -85,7 +85,7 @@ class _Pool(Request):
 
     @abstractmethod
     def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
-        """Makes room in the response for inputs of so many tokens."""
+        """Makes room in the response for inputs of so many tokens, or refuses them."""
 
     @abstractmethod
     def take(self, index: int, vector: Vector) -> None:
@@ -126,7 +126,7 @@ class _Pool(Request):
 class Embed(_Pool):
     """Gives a vector for each input, or for each token if the model does no pooling."""
 
-    field = "inputs"
+    task, field = Task.EMBED, "inputs"
 
     def __init__(self, services: Services, record: Record, request: pb.EmbedRequest) -> None:
         for index, given in enumerate(request.inputs):
@@ -140,16 +140,10 @@ class Embed(_Pool):
         self._norm = request.normalize if request.HasField("normalize") else 2
         self._width = 0
 
-    def check_model(self, binding: Binding) -> None:
-        if binding.pooling in ("", "rank"):
-            work = "ranks documents" if binding.pooling else "generates text"
-            message = f"{binding.model} {work}, and gives no embeddings: start a model's workers with --embedding"
-            raise InvalidRequestError(message, field="model")
+    def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
         if self._dimensions is not None and not 0 < self._dimensions <= binding.dimensions:
             message = f"dimensions must be from 1 to {binding.dimensions}, not {self._dimensions}"
             raise InvalidRequestError(message, field="dimensions")
-
-    def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
         response, self._width = self.response, binding.dimensions
         response.model, response.dimensions = binding.model, self._dimensions or binding.dimensions
         if binding.pooling == "none":
@@ -169,19 +163,13 @@ class Embed(_Pool):
 class Rerank(_Pool):
     """Gives a score for each pair of the query and a document."""
 
-    field = "documents"
+    task, field = Task.RERANK, "documents"
 
     def __init__(self, services: Services, record: Record, request: pb.RerankRequest) -> None:
         # One more than the limit is enough to be refused.
         documents = [pb.Prompt(text=text) for text in request.documents[: MAX_INPUTS + 1]]
         super().__init__(services, record, request.model, documents, request.query)
         self.priority, self.response = request.priority, pb.RerankResponse()
-
-    def check_model(self, binding: Binding) -> None:
-        if binding.pooling != "rank":
-            work = "gives embeddings" if binding.pooling else "generates text"
-            message = f"{binding.model} {work}, and cannot rerank: start a reranker's workers with --reranking"
-            raise InvalidRequestError(message, field="model")
 
     def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
         self.response.model, self.response.n_tokens = binding.model, sum(lengths)
