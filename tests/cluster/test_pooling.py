@@ -67,7 +67,9 @@ def test_scores_follow_their_documents(site):
     ranking = site.client.rerank("a query", documents, model="ranker")
     backwards = site.client.rerank("a query", documents[::-1], model="ranker")
     np.testing.assert_allclose(ranking.scores, backwards.scores[::-1], atol=2e-3)
-    assert (np.ptp(ranking.scores) > 0.02, ranking.n_tokens) == (True, sum(len(text) + 9 for text in documents))
+    assert np.ptp(ranking.scores) > 0.02
+    # A pair has [CLS], the query's six letters and [SEP] before its document.
+    assert ranking.n_tokens == sum(8 + len(text) for text in documents)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ import psutil
 import uvloop
 
 from kvrelay._child import Child, environment
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvrelay_cli.bench.target import Target, open_session
-from kvrelay_cli.simulation import Machine, report_of
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import Listener
+from kvrelay_common.pace import Line, Pace
 from kvrelay_coordinator.core.cluster.catalog import Binding
 from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.core.cluster.prompt import PromptKeys
@@ -25,7 +26,8 @@ from kvrelay_coordinator.core.placement.policies.auto import Auto
 from kvrelay_coordinator.core.placement.queue import Queue
 from kvrelay_coordinator.core.placement.tickets import Order, Ticket
 
-_MACHINE = Machine(prefill_tokens_per_s=2000, step_tokens_per_s=50, slots=64, cells=1 << 26)
+_SLOTS, _CELLS = 64, 1 << 26
+_PACE = Pace(Line(0.0005), Line(0.0005), step_s=0.02, stream_s=0.0002)
 # Over all workers. It is slow enough that no reader falls behind, so every token is an event of its own to its client:
 # the coordinator's worst case.
 _TOKENS_PER_S = 5000
@@ -41,6 +43,14 @@ class _Cost(NamedTuple):
     n_events: int
 
 
+def _report(name: str, role: str) -> wpb.WatchResponse:
+    status = pb.WorkerStatus(id=name, role=role, state="ready", model="simulated", slots=_SLOTS, cells=_CELLS)
+    status.fingerprint["weights"] = "simulated"
+    return wpb.WatchResponse(
+        status=status, context_tokens=_CELLS, n_vocab=1 << 20, pace=_PACE.to_proto(), features=[wpb.FEATURE_FEED]
+    )
+
+
 class _SimulatedWorker(WorkerServiceServicer):
     """Gives each of its streams a token in every step, on one feed."""
 
@@ -53,9 +63,7 @@ class _SimulatedWorker(WorkerServiceServicer):
 
     async def Watch(self, request: wpb.WatchRequest, context: Any) -> AsyncIterator[wpb.WatchResponse]:
         while True:
-            report = report_of(_MACHINE, self._name, "both")
-            report.features[:] = [wpb.FEATURE_FEED]
-            yield report
+            yield _report(self._name, "both")
             await asyncio.sleep(HEARTBEAT_S)
 
     async def Prepare(self, request: wpb.PrepareRequest, context: Any) -> wpb.PrepareResponse:
@@ -98,7 +106,7 @@ async def _load(
 
 async def _relay(*, streams: int, prompt_tokens: int, max_tokens: int, rounds: int = 1) -> _Cost:
     """Starts a coordinator and as many workers as the streams fill, and sends it the load over HTTP."""
-    n_workers = streams // _MACHINE.slots
+    n_workers = streams // _SLOTS
     workers = [_SimulatedWorker(f"worker-{n}", streams / _TOKENS_PER_S) for n in range(n_workers)]  # type: ignore[abstract]
     listeners = [Listener("127.0.0.1:0", []) for _ in workers]
     for worker, listener in zip(workers, listeners, strict=True):
@@ -134,9 +142,9 @@ def _plan_ms(workers: int) -> float:
     """The median, as the fleet fills to two requests for each worker."""
     directory = Directory([f"worker-{index}" for index in range(workers)])
     for index, view in enumerate(directory.views):
-        view.update(report_of(_MACHINE, view.address, "decode" if index % 2 else "prefill"))
+        view.update(_report(view.address, "decode" if index % 2 else "prefill"))
     queue, view, times_s = Queue(directory, Auto(0.25), 30), directory.views[0], []
-    binding = Binding(view.model, view.weights, _MACHINE.cells, 1)
+    binding = Binding(view.model, view.weights, _CELLS, 1)
     for number in range(2 * workers):
         ticket = Ticket(Order(number, 0), Demand(binding, PromptKeys([number] * 2048, ""), 128))
         started_s = time.perf_counter()
