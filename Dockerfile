@@ -21,7 +21,7 @@ ARG CPU_ARGS="-DGGML_NATIVE=OFF -DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DG
 ARG CMAKE_ARGS=""
 COPY requirements.lock /src/
 # In a layer of its own, since it takes minutes.
-RUN CMAKE_ARGS="$CPU_ARGS $BACKEND_ARGS $CMAKE_ARGS" \
+RUN CMAKE_ARGS="-DGGML_RPC=ON $CPU_ARGS $BACKEND_ARGS $CMAKE_ARGS" \
     /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock llama-cpp-python
 COPY . /src
 RUN /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock "/src[otel]"

@@ -49,13 +49,13 @@ $(READY): requirements.lock pyproject.toml
 	@command -v $(CXX) >/dev/null || command -v c++ >/dev/null || { echo "llama.cpp needs a C++ compiler."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing. The first time, this compiles llama.cpp: about 7 minutes on two cores, less on more."
-	$(BIN)/pip install --quiet $(if $(CMAKE_ARGS),--no-cache-dir) --requirement requirements.lock
+	CMAKE_ARGS="-DGGML_RPC=ON $$CMAKE_ARGS" $(BIN)/pip install --quiet --no-cache-dir --requirement requirements.lock
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
 # Compiles llama.cpp again. pip's cache would hand back the last build, whatever CMAKE_ARGS says.
 engine: $(READY)
-	$(BIN)/pip install --no-cache-dir --force-reinstall --no-deps $(ENGINE)
+	CMAKE_ARGS="-DGGML_RPC=ON $$CMAKE_ARGS" $(BIN)/pip install --no-cache-dir --force-reinstall --no-deps $(ENGINE)
 
 proto: $(READY)
 	scripts/generate_proto.sh
