@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import llama_cpp
@@ -103,11 +104,31 @@ def start() -> None:
     # This also keeps an aborting process from waiting for a debugger to print its stack.
     function("ggml_set_abort_callback", ctypes.c_void_p, type(_abort_callback))(_abort_callback)
     llama_cpp.llama_log_set(log_callback, None)
+    if not function("ggml_backend_reg_count", ctypes.c_size_t)():
+        _load_backends(Path(llama_cpp.llama_cpp._base_path))
     llama_cpp.llama_backend_init()
     # llama.cpp reads this only in a build that has no back end compiled in.
     path = os.environ.get("GGML_BACKEND_PATH")
     if path and not function("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path)):
         raise ModelError(f"GGML_BACKEND_PATH: llama.cpp cannot load the back end {path}: {take_errors()}")
+
+
+def _load_backends(folder: Path) -> None:
+    """Loads the back ends of a portable build: the best for this CPU, and each other one whose libraries are here.
+
+    Left to itself, llama.cpp would look for them beside the Python interpreter and in the working directory.
+    """
+    function("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder))
+    if not (cpu := _backend_file("CPU")):
+        raise ModelError(f"none of llama.cpp's CPU back ends in {folder} runs on this machine")
+    log.info("llama.cpp computes on this CPU with %s", cpu.name)
+    # llama.cpp passes over a back end that does not load, and does not say why.
+    for path in sorted(folder.glob("libggml-*.so")):
+        if not path.name.startswith("libggml-cpu"):
+            try:
+                ctypes.CDLL(str(path))
+            except OSError as error:
+                log.info("llama.cpp runs without %s: %s", path.name, error)
 
 
 def take_errors() -> str:
@@ -141,9 +162,36 @@ def trial() -> Iterator[None]:
 def function(symbol: str, result: Any, *arguments: Any) -> Any:
     """A function that the binding leaves out. C++ ones go by their mangled names, which the pinned version fixes.
 
-    ggml's are found through libllama too: the binding's own libggml is a second copy, with its own list of devices.
+    ggml's are found through libllama too: the binding's own libggml may be a second copy, with its own devices.
     """
     return ctypes.CFUNCTYPE(result, *arguments)((symbol, llama_cpp.llama_cpp._lib))
+
+
+class _AddressInfo(ctypes.Structure):
+    _fields_ = (("file", ctypes.c_char_p), ("after", ctypes.c_void_p * 3))
+
+
+def _backend_file(name: str) -> Path | None:
+    """The library that the back end of this name was loaded from. None if there is no such back end."""
+    backend = function("ggml_backend_reg_by_name", ctypes.c_void_p, ctypes.c_char_p)(name.encode())
+    info = _AddressInfo()
+    if not backend or not ctypes.CDLL(None).dladdr(ctypes.c_void_p(backend), ctypes.byref(info)):
+        return None
+    return Path(os.fsdecode(info.file))
+
+
+def has_backend(name: str) -> bool:
+    """Whether this build has the back end of this name, such as "RPC"."""
+    start()
+    return _backend_file(name) is not None
+
+
+def backend_function(backend: str, symbol: str, result: Any, *arguments: Any) -> Any:
+    """A function of the back end of this name. `function` finds none of these in a portable build."""
+    start()
+    if not (path := _backend_file(backend)):
+        raise ModelError(f"this build of llama.cpp has no {backend} back end: see docs/install.md")
+    return ctypes.CFUNCTYPE(result, *arguments)((symbol, ctypes.CDLL(str(path))))
 
 
 class Memory(NamedTuple):

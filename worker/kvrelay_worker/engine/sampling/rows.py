@@ -1,7 +1,9 @@
 """Arithmetic on rows of logits. A row may have 250,000 values, so each function makes few passes and sorts none."""
 
 import ctypes
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +14,16 @@ from kvrelay_worker.engine.context import Logits
 Indices = NDArray[np.intp]
 
 _BLOCK = 128
-# Subtracts, exponentiates and sums in one pass, in a quarter of numpy's time.
-_exponentiate = library.function(
-    "ggml_vec_soft_max_f32", ctypes.c_double, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_float
-)
+
+
+@functools.cache
+def _exponentiate() -> Callable[[int, int, int, float], float]:
+    """ggml's kernel that subtracts, exponentiates and sums in one pass, in a quarter of numpy's time."""
+    arguments = (ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_float)
+    kernel: Callable[[int, int, int, float], float] = library.backend_function(
+        "CPU", "ggml_vec_soft_max_f32", ctypes.c_double, *arguments
+    )
+    return kernel
 
 
 def is_finite(row: Logits) -> bool:
@@ -26,7 +34,7 @@ def is_finite(row: Logits) -> bool:
 def weigh(row: Logits, top: float) -> tuple[Logits, float]:
     """exp(row - top), and its sum. `top` is the row's highest value."""
     row, weights = np.ascontiguousarray(row, np.float32), np.empty(len(row), np.float32)
-    return weights, _exponentiate(len(row), weights.ctypes.data, row.ctypes.data, top)
+    return weights, _exponentiate()(len(row), weights.ctypes.data, row.ctypes.data, top)
 
 
 def highest(row: Logits, count: int) -> Indices:
