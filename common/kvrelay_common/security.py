@@ -18,11 +18,15 @@ from kvrelay.errors import (
     PermissionDeniedError,
     to_rpc_status,
 )
+from kvrelay_common.keys import NO_KEY, OPERATOR, UNNAMED, Caller, Key, read_keys
 from kvrelay_common.network import is_loopback
 
 log = logging.getLogger(__name__)
 
-OPTIONS = (*CredentialOptions.__annotations__, "front_cert", "front_key", "mutual_tls", "insecure", "metrics_key_file")
+OPTIONS = (
+    *CredentialOptions.__annotations__,
+    *("front_cert", "front_key", "mutual_tls", "insecure", "metrics_key_file", "keys"),
+)
 _HEALTH = "/grpc.health.v1.Health/"
 
 
@@ -78,13 +82,12 @@ class Security:
         mutual_tls: bool = True,
         insecure: bool = False,
         metrics_key_file: File = None,
+        keys: File = None,
         **options: Unpack[CredentialOptions],
     ) -> None:
         # What this node shows to other nodes. Clients' keys are not for them to see.
         self.node = Credentials(**options)
-        self.keys, self.node.keys = self.node.keys, []
-        if self.node.token in self.keys:
-            raise ConfigurationError("the cluster token is also an API key, which would make every client an operator")
+        unnamed, self.node.keys = self.node.keys, []
         self.front = Credentials(tls_cert=front_cert, tls_key=front_key) if front_cert or front_key else self.node
         for identity in {self.node, self.front}:
             if identity.cert:
@@ -92,12 +95,28 @@ class Security:
         self.mutual = bool(self.node.cert and self.node.ca) and mutual_tls
         self._insecure = insecure
         self._operators = [_digest(self.node.token)] if self.node.token else []
-        self._clients = [*map(_digest, self.keys), *self._operators]
+        self._take_keys(unnamed, keys, metrics_key_file)
+
+    def _take_keys(self, unnamed: list[str], keys_file: File, metrics_key_file: File) -> None:
+        if self.node.token in unnamed:
+            raise ConfigurationError("the cluster token is also an API key, which would make every client an operator")
         # These open /metrics and nothing else, so that Prometheus need not be an operator.
-        self.metrics_keys = read_secrets("metrics key", None, metrics_key_file)
-        if self.node.token in self.metrics_keys:
+        metrics_keys = read_secrets("metrics key", None, metrics_key_file)
+        if self.node.token in metrics_keys:
             raise ConfigurationError("the cluster token is also a metrics key, which would make Prometheus an operator")
-        self._scrapers = [*map(_digest, self.metrics_keys)]
+        taken = dict.fromkeys(unnamed, "in --api-key or --api-key-file") | dict.fromkeys(metrics_keys, "a metrics key")
+        taken[self.node.token or ""] = "the cluster token"
+        named = {} if keys_file is None else read_keys(keys_file, taken)
+        self.keys, self.metrics_keys = unnamed, metrics_keys
+        self.named_keys = {key.name: key for key in named.values()}
+        self._scrapers = [*map(_digest, metrics_keys)]
+        # By digest, so that the time of a look-up tells nothing about a secret.
+        self._clients = {_digest(secret): key for secret, key in (dict.fromkeys(unnamed, UNNAMED) | named).items()}
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether clients need a key. No reload changes this, since a file without keys is refused."""
+        return bool(self._clients)
 
     @classmethod
     def take(cls, values: dict[str, Any]) -> Self:
@@ -135,7 +154,7 @@ class Security:
         self._check(address, wanted, guarded=guarded, certificate=self.node.cert)
 
     def check_front(self, address: str) -> None:
-        self._check(address, "--api-key or --api-key-file", guarded=bool(self.keys), certificate=self.front.cert)
+        self._check(address, "--api-key, --api-key-file or --keys", guarded=self.has_keys, certificate=self.front.cert)
 
     def _check(self, address: str, wanted: str, *, guarded: bool, certificate: File) -> None:
         if is_loopback(address):
@@ -150,19 +169,43 @@ class Security:
             log.warning("%s has no TLS: credentials and prompts cross the network in the clear", address)
 
     def admit_client(self, headers: Headers) -> None:
-        if self.keys and not _matches(offered := _offered(headers), self._clients):
+        offered = _offered(headers)
+        if self.has_keys and not (self._clients.keys() & offered or _matches(offered, self._operators)):
             raise AuthenticationError(
                 "the API key is wrong" if offered else "an API key is needed, as `authorization: Bearer KEY`"
             )
 
     def caller(self, headers: Headers, host: str) -> str:
         """Who makes a request, for fair shares: the holder of a known key, or else a host. It reveals no key."""
-        known = [digest for digest in _offered(headers) if digest in self._clients]
-        return f"key {self._clients.index(known[0])}" if known else host
+        return self.identify(headers, host).id
+
+    def identify(self, headers: Headers, host: str, *, certified: bool = False) -> Caller:
+        """Who makes a request. `certified` is for one who has shown a node's certificate.
+
+        Of several keys the first known one counts, also beside the cluster token. Where a key is needed and none is
+        known, the caller may use no model.
+        """
+        offered = _offered(headers)
+        has_credential = certified or _matches(offered, self._operators)
+        is_operator = has_credential or self._is_open
+        if digest := next((digest for digest in offered if digest in self._clients), None):
+            key = self._clients[digest]
+            who = f"key {digest.hex() if key is UNNAMED else key.name}"
+        elif has_credential:
+            key, who = OPERATOR, OPERATOR.name
+        elif self.has_keys:
+            return Caller(host, Key("", models=frozenset()), sees_all=False)
+        else:
+            key, who = NO_KEY, host
+        return Caller(who, key, is_operator, sees_all=is_operator or not self.named_keys)
+
+    @property
+    def _is_open(self) -> bool:
+        return not (self.has_keys or self._operators or self.mutual)
 
     def admit_operator(self, headers: Headers) -> None:
         """Asks for the cluster token on a coordinator's front, where callers show no certificate."""
-        if _matches(_offered(headers), self._operators) or not (self._clients or self.mutual):
+        if _matches(_offered(headers), self._operators) or self._is_open:
             return
         self.admit_client(headers)
         if self.node.token:
@@ -179,8 +222,14 @@ class Security:
             raise AuthenticationError("the cluster token is missing or wrong")
 
     def admit_front_scraper(self, headers: Headers) -> None:
-        known = [*self._scrapers, *self._clients]
-        if (self._scrapers or self.keys) and not _matches(_offered(headers), known):
+        """Named keys are refused, since the metrics tell of every model and key."""
+        offered = _offered(headers)
+        keys = [self._clients[digest] for digest in offered if digest in self._clients]
+        if UNNAMED in keys or _matches(offered, [*self._scrapers, *self._operators]):
+            return
+        if keys:
+            raise PermissionDeniedError("a named key cannot read /metrics: use a metrics key or the cluster token")
+        if self._scrapers or self.has_keys:
             raise AuthenticationError("/metrics needs a metrics key or an API key, as `authorization: Bearer KEY`")
 
     def admit_worker_scraper(self, headers: Headers, *, certified: bool) -> None:

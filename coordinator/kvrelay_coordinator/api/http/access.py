@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.errors import AuthenticationError
+from kvrelay.errors import AuthenticationError, PermissionDeniedError
 from kvrelay_common.security import Security
 from kvrelay_coordinator.api.http import page
 from kvrelay_coordinator.api.http.exchange import error_response
@@ -25,6 +25,6 @@ class RequireKey:
                 self._security.admit_front_scraper(headers)
             elif scope["path"] not in OPEN_PATHS:
                 self._security.admit_client(headers)
-        except AuthenticationError as error:
+        except (AuthenticationError, PermissionDeniedError) as error:
             app = error_response(error, {"www-authenticate": "Bearer"}, path=scope["path"])
         await app(scope, receive, send)
