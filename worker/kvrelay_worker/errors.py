@@ -5,6 +5,10 @@ class ModelError(Exception):
     """The model cannot be found, converted or loaded as asked. The message is for the operator."""
 
 
+class TooLargeError(ModelError):
+    """The model does not fit in the memory that is free now."""
+
+
 class EngineError(Exception):
     """llama.cpp failed a call, or a call was stopped because llama.cpp would abort on it."""
 
