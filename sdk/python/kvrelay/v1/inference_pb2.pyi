@@ -72,6 +72,7 @@ class Error(_message.Message):
     FIELD_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """Such as "invalid_request" or "context_length_exceeded"."""
     message: _builtins.str
@@ -82,6 +83,8 @@ class Error(_message.Message):
     Zero where that is not known.
     """
     context_tokens: _builtins.int
+    retry_after_s: _builtins.float
+    """With "rate_limit_exceeded": how long to wait before another try."""
     def __init__(
         self,
         *,
@@ -90,10 +93,11 @@ class Error(_message.Message):
         field: _builtins.str = ...,
         prompt_tokens: _builtins.int = ...,
         context_tokens: _builtins.int = ...,
+        retry_after_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "context_tokens", b"context_tokens", "field", b"field", "message", b"message", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "context_tokens", b"context_tokens", "field", b"field", "message", b"message", "prompt_tokens", b"prompt_tokens", "retry_after_s", b"retry_after_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -829,6 +833,7 @@ class GenerateRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     N_INDENT_FIELD_NUMBER: _builtins.int
     T_MAX_PREDICT_MS_FIELD_NUMBER: _builtins.int
+    REBIND_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the cluster serves one model."""
     max_tokens: _builtins.int
@@ -854,6 +859,10 @@ class GenerateRequest(_message.Message):
     """The answer ends before a line, other than its first, that has fewer leading spaces and tabs. Zero is off."""
     t_max_predict_ms: _builtins.int
     """The answer ends at the first newline that comes this long after its first token. Zero is off."""
+    rebind: _builtins.bool
+    """If the model's weights are replaced before the first Delta, go on with the new ones. Another Started then replaces
+    the first. Without this, the request waits for the weights that Started named.
+    """
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """One or more. Choice i of prompt p has the index p * n + i."""
@@ -891,10 +900,11 @@ class GenerateRequest(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         n_indent: _builtins.int = ...,
         t_max_predict_ms: _builtins.int = ...,
+        rebind: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "constraint", b"constraint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "sampling", b"sampling", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "constraint", b"constraint", "decode_worker", b"decode_worker", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "n_indent", b"n_indent", "prefill_worker", b"prefill_worker", "priority", b"priority", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "t_max_predict_ms", b"t_max_predict_ms", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "constraint", b"constraint", "decode_worker", b"decode_worker", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "model", b"model", "n", b"n", "n_indent", b"n_indent", "prefill_worker", b"prefill_worker", "priority", b"priority", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "prompts", b"prompts", "rebind", b"rebind", "resume", b"resume", "sampling", b"sampling", "stop", b"stop", "t_max_predict_ms", b"t_max_predict_ms", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -1143,13 +1153,16 @@ class Progress(_message.Message):
     DONE_TOKENS_FIELD_NUMBER: _builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     phase: _builtins.str
-    """"queued", "prefill" or "recovering"."""
+    """"loading", "queued", "prefill" or "recovering"."""
     done_tokens: _builtins.int
     total_tokens: _builtins.int
     cached_tokens: _builtins.int
     """How many of `done_tokens` were found in a cache."""
+    load_progress: _builtins.float
+    """With "loading": how much of the model its host has loaded, from 0 to 1. It stays 0 while the host makes room."""
     def __init__(
         self,
         *,
@@ -1158,10 +1171,11 @@ class Progress(_message.Message):
         done_tokens: _builtins.int = ...,
         total_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        load_progress: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "done_tokens", b"done_tokens", "phase", b"phase", "total_tokens", b"total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "choice", b"choice", "done_tokens", b"done_tokens", "load_progress", b"load_progress", "phase", b"phase", "total_tokens", b"total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1849,6 +1863,16 @@ class Model(_message.Message):
     POOLING_FIELD_NUMBER: _builtins.int
     TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    LOAD_PROGRESS_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    CELLS_FIELD_NUMBER: _builtins.int
+    CELLS_USED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     context_tokens: _builtins.int
     """The most tokens that one request may use, prompt and answer together."""
@@ -1860,9 +1884,30 @@ class Model(_message.Message):
     takes_images: _builtins.bool
     dimensions: _builtins.int
     """The length of a vector, for a model that embeds."""
+    status: _builtins.str
+    """"loaded" if a worker is ready with it, else "loading" or "unloaded". The fields above are zero or empty until this
+    coordinator has seen it loaded, but for the names and `takes_images`.
+    """
+    load_progress: _builtins.float
+    """While it is loading: from 0 to 1."""
+    failure: _builtins.str
+    """Why a host could not load it, and how that host's worker ended. Another host may still have it."""
+    exit_code: _builtins.int
+    size_bytes: _builtins.int
+    """Of its files, if a host offers it."""
+    queued: _builtins.int
+    """This coordinator's choices that wait for it or for a slot, and those that hold a slot."""
+    running: _builtins.int
+    cells: _builtins.int
+    """The pools of its ready workers, in tokens, and how much of them any coordinator has reserved."""
+    cells_used: _builtins.int
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The other names that it answers to."""
+
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the hosts that offer it."""
 
     def __init__(
         self,
@@ -1876,10 +1921,20 @@ class Model(_message.Message):
         pooling: _builtins.str = ...,
         takes_images: _builtins.bool = ...,
         dimensions: _builtins.int = ...,
+        status: _builtins.str = ...,
+        load_progress: _builtins.float = ...,
+        failure: _builtins.str = ...,
+        exit_code: _builtins.int = ...,
+        hosts: _abc.Iterable[_builtins.str] | None = ...,
+        size_bytes: _builtins.int = ...,
+        queued: _builtins.int = ...,
+        running: _builtins.int = ...,
+        cells: _builtins.int = ...,
+        cells_used: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "architecture", b"architecture", "context_tokens", b"context_tokens", "dimensions", b"dimensions", "n_vocab", b"n_vocab", "name", b"name", "pooling", b"pooling", "takes_images", b"takes_images", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "architecture", b"architecture", "cells", b"cells", "cells_used", b"cells_used", "context_tokens", b"context_tokens", "dimensions", b"dimensions", "exit_code", b"exit_code", "failure", b"failure", "hosts", b"hosts", "load_progress", b"load_progress", "n_vocab", b"n_vocab", "name", b"name", "pooling", b"pooling", "queued", b"queued", "running", b"running", "size_bytes", b"size_bytes", "status", b"status", "takes_images", b"takes_images", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2020,6 +2075,8 @@ class GetStatusResponse(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
     MOVES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
     queued: _builtins.int
     """Choices that wait for a slot, and choices that hold one."""
     running: _builtins.int
@@ -2036,6 +2093,10 @@ class GetStatusResponse(_message.Message):
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]: ...
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostStatus]: ...
     def __init__(
         self,
         *,
@@ -2048,14 +2109,57 @@ class GetStatusResponse(_message.Message):
         fallbacks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         links: _abc.Iterable[Global___Link] | None = ...,
         moves: _builtins.int = ...,
+        models: _abc.Iterable[Global___Model] | None = ...,
+        hosts: _abc.Iterable[Global___HostStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "handoffs", b"handoffs", "links", b"links", "mismatches", b"mismatches", "moves", b"moves", "queued", b"queued", "requests", b"requests", "running", b"running", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks", "handoffs", b"handoffs", "hosts", b"hosts", "links", b"links", "mismatches", b"mismatches", "models", b"models", "moves", b"moves", "queued", b"queued", "requests", b"requests", "running", b"running", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class HostStatus(_message.Message):
+    """A process that loads models on demand. Its workers are among the others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    MODELS_MAX_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    address: _builtins.str
+    state: _builtins.str
+    """"ready", "draining" or "unreachable"."""
+    models_max: _builtins.int
+    detail: _builtins.str
+    """Why it is unreachable."""
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models that it has loaded or is loading, and the most that it holds at once."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        address: _builtins.str = ...,
+        state: _builtins.str = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        models_max: _builtins.int = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "detail", b"detail", "id", b"id", "models", b"models", "models_max", b"models_max", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostStatus: _TypeAlias = HostStatus  # noqa: Y015
 
 @_typing.final
 class Link(_message.Message):

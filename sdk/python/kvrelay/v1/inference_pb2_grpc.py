@@ -93,6 +93,7 @@ class InferenceServiceServicer(object):
 
     def Generate(self, request, context):
         """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
+        While a host loads the model, Progress also comes before Started.
         There is no default deadline. A repeated call generates again, unless it carries `resume`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -35,6 +35,7 @@ class InferenceServiceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
+    While a host loads the model, Progress also comes before Started.
     There is no default deadline. A repeated call generates again, unless it carries `resume`.
     """
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
@@ -60,6 +61,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
+    While a host loads the model, Progress also comes before Started.
     There is no default deadline. A repeated call generates again, unless it carries `resume`.
     """
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
@@ -88,6 +90,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Streams Started, then Progress and Delta events. Cancelling the call, or its deadline, frees all that it holds.
+        While a host loads the model, Progress also comes before Started.
         There is no default deadline. A repeated call generates again, unless it carries `resume`.
         """
 
