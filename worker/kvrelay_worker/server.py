@@ -6,6 +6,7 @@ import logging
 import socket
 import sys
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NoReturn
 
@@ -39,8 +40,17 @@ _DRAIN_S, _MOVE_S = 5.0, 3.0
 _UNFIT_DRAIN_S = 1.0
 _SERVICES = ("kvrelay.v1.WorkerService", "kvrelay.v1.OperatorService", "kvrelay.v1.LinkService")
 
+# Runs beside a worker that a host has started. When it returns, the worker stops.
+Companion = Callable[[Standing], Coroutine[Any, Any, None]]
 
-async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, parts: Parts | None = None) -> None:
+
+async def serve(
+    config: WorkerConfig,
+    stop: asyncio.Event,
+    announce: Announce,
+    parts: Parts | None = None,
+    companion: Companion | None = None,
+) -> None:
     """Runs a worker until `stop` is set. If one of its model's files changes, the process executes itself again.
 
     Raises ConfigurationError, ModelError or ListenError if the worker cannot start, and ModelError if its engine fails.
@@ -54,7 +64,7 @@ async def serve(config: WorkerConfig, stop: asyncio.Event, announce: Announce, p
         stack.callback(helpers.close)
         worker = _Worker(config, parts or Parts(), helpers, succession.inherited())
         await worker.listen(stack, announce)
-        legacy = await worker.run(stop)
+        legacy = await worker.run(stop, companion)
     if legacy and not stop.is_set():
         succession.start_successor(legacy)
 
@@ -110,10 +120,12 @@ class _Worker:
             await runtime.links.close()
             runtime.cache.close(_DRAIN_S)
 
-    async def run(self, stop: asyncio.Event) -> succession.Legacy | None:
+    async def run(self, stop: asyncio.Event, companion: Companion | None) -> succession.Legacy | None:
         """Returns once it has left service; with a legacy if the model is to be loaded afresh."""
         config, standing = self._config, self._standing
         work = [self._load_and_serve(), self._watch_files(), stop.wait()]
+        if companion:
+            work.append(companion(standing))
         if config.etcd:
             from kvrelay_worker.startup.registration import register
 
