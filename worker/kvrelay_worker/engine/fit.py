@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kvrelay_common.pages import PAGE_TOKENS
-from kvrelay_worker.errors import ModelError
+from kvrelay_worker.errors import TooLargeError
 
 HOST = "CPU"
 DEFAULT_SLOTS = 8
@@ -174,7 +174,7 @@ def changes(wanted: Sizing, chosen: Sizing, problem: Problem) -> str:
     return " ".join(flags)
 
 
-def _refusal(wanted: Sizing, freedom: Freedom, problem: Problem) -> ModelError:
+def _refusal(wanted: Sizing, freedom: Freedom, problem: Problem) -> TooLargeError:
     # The shortfall is that of the GPUs at their lightest, or else what is left for the host once they are full.
     rungs = _ladder(wanted, freedom, problem)
     placed = _first(rungs, lambda rung: _spread(rung, freedom, problem))
@@ -199,13 +199,13 @@ def _refusal(wanted: Sizing, freedom: Freedom, problem: Problem) -> ModelError:
     else:
         advice = "No --ctx or --gpu-layers helps: use a smaller --model, fewer --slots or a lower --ubatch-size"
         advice += ", or leave less free with --fit-target." if problem.gpus else "."
-    return ModelError(
+    return TooLargeError(
         f"the model does not fit in memory with {tokens} tokens: {short}. {advice} To load it regardless: --fit off."
     )
 
 
 def choose(wanted: Sizing, freedom: Freedom, problem: Problem) -> Sizing:
-    """The sizing nearest to `wanted` that fits. If none does, raises a ModelError with the flags that would help."""
+    """The sizing nearest to `wanted` that fits. If none does, raises TooLargeError with the flags that would help."""
     if chosen := _search(wanted, freedom, problem):
         return chosen
     raise _refusal(wanted, freedom, problem)

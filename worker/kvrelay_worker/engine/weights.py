@@ -12,7 +12,7 @@ from typing import Any
 
 import llama_cpp
 
-from kvrelay_worker.engine import library
+from kvrelay_worker.engine import library, progress
 from kvrelay_worker.engine.offload import Offload, chosen_gpus, model_params
 from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.vocabulary import Vocabulary
@@ -60,6 +60,8 @@ class Weights:
         # llama.cpp aborts on a dry run that maps the file.
         params = model_params(dataclasses.replace(self.offload, load_mode="none") if dry else self.offload)
         params.load_mtp, params.no_alloc = mtp, dry
+        if not dry:
+            params.progress_callback = progress.CALLBACK
         with library.listening() as load_log, library.trial() if dry else contextlib.nullcontext():
             self.handle = llama_cpp.llama_model_load_from_splits(names, len(paths), params)
         if not self.handle:

@@ -25,6 +25,8 @@ class Standing:
     def __init__(self, config: WorkerConfig, worker_id: str, set_serving: Callable[[bool], Awaitable[None]]) -> None:
         self._config, self._set_serving = config, set_serving
         self.id, self.instance = worker_id, secrets.token_hex(8)
+        # Its --model. A host puts the model's name here, so that no path leaves the machine.
+        self.source = config.model
         # Once the model is loaded, one of these two is set: the second if it embeds or reranks.
         self.runtime: Runtime | None = None
         self.pooling: PoolingRuntime | None = None
@@ -39,6 +41,7 @@ class Standing:
         report = describe(
             self._config, self.id, self.runtime, coordinator_id, draining=self.draining, open_calls=self.open_calls
         )
+        report.status.source = self.source
         if self.pooling:
             self.pooling.describe(report, coordinator_id, draining=self.draining)
         return report
