@@ -148,6 +148,10 @@ class Security:
         wanted = "--cluster-token-file, or mutual TLS (--tls-dir, from `kvrelay certs`)"
         self._check(address, wanted, guarded=bool(self.node.token) or self.mutual, certificate=self.node.cert)
 
+    @property
+    def insecure(self) -> bool:
+        return self._insecure
+
     def check_metrics(self, address: str) -> None:
         wanted = "--metrics-key-file, --cluster-token-file or mutual TLS"
         guarded = bool(self._scrapers or self._operators) or self.mutual
