@@ -1,14 +1,17 @@
 """A private certificate authority, and the certificates that it signs for nodes."""
 
 import ipaddress
+import itertools
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -35,6 +38,18 @@ def hosts_of(cert_pem: bytes) -> list[str]:
         if isinstance(names := extension.value, x509.SubjectAlternativeName):
             return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
     return []
+
+
+def is_issued_by(chain_pem: bytes, authorities_pem: bytes) -> bool:
+    """Whether one of the authorities has signed a certificate of the chain."""
+    with suppress(ValueError):
+        for certificate, authority in itertools.product(
+            x509.load_pem_x509_certificates(chain_pem), x509.load_pem_x509_certificates(authorities_pem)
+        ):
+            with suppress(ValueError, TypeError, InvalidSignature):
+                certificate.verify_directly_issued_by(authority)
+                return True
+    return False
 
 
 def _usage(*, signs_certificates: bool) -> x509.KeyUsage:

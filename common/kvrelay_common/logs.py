@@ -55,5 +55,9 @@ def start_logging(level: str, node: str, log_format: str = "text") -> None:
     handler.setFormatter(FORMATS[log_format](node))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    set_level(level)
+
+
+def set_level(level: str) -> None:
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(level.upper())

@@ -17,6 +17,8 @@ _GAP_BUCKETS_S = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15
 
 # One value, or a value for each label or tuple of labels.
 Values = float | Mapping[Any, float]
+# What gives metrics of the process as a whole, whichever server it runs.
+PROCESS_READERS: list[Callable[[], Iterable[Metric]]] = []
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ def new_registry(read: Callable[[], Iterable[Metric]]) -> prometheus_client.Coll
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = prometheus_client.CollectorRegistry()
     prometheus_client.ProcessCollector(registry=registry)
-    registry.register(_Collector(read))
+    for reader in (read, *PROCESS_READERS):
+        registry.register(_Collector(reader))
     return registry
 
 

@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from kvrelay._credentials import Credentials
 from kvrelay.errors import KvrelayError, to_rpc_status
+from kvrelay_common.channels import RenewingChannel
 from kvrelay_common.health import Health
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 from kvrelay_common.tracebacks import forget_frames
@@ -99,7 +100,7 @@ def _options(message_bytes: int) -> list[tuple[str, int]]:
 
 
 def open_channel(address: str, credentials: Credentials | None = None) -> grpc.aio.Channel:
-    """Opens a channel to another node, which reconnects quickly and never goes through a proxy."""
+    """Opens a channel to another node, which reconnects quickly, follows reloads and never goes through a proxy."""
     options = [
         *_options(-1),
         ("grpc.enable_http_proxy", 0),
@@ -113,7 +114,9 @@ def open_channel(address: str, credentials: Credentials | None = None) -> grpc.a
         ("grpc.enable_retries", 0),
     ]
     host, _, address = address.rpartition("@")
-    return cast(grpc.aio.Channel, (credentials or Credentials()).open(grpc.aio, f"dns:///{address}", options, host))
+    if credentials and (credentials.tls or credentials.headers):
+        return cast(grpc.aio.Channel, RenewingChannel(credentials, f"dns:///{address}", options, host))
+    return grpc.aio.insecure_channel(f"dns:///{address}", options)
 
 
 def describe_failure(error: grpc.aio.AioRpcError) -> str:

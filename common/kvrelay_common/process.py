@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 
 import uvloop
 
+from kvrelay_common import hangups
+
 log = logging.getLogger(__name__)
 
 _WIND_DOWN_S = 0.2
@@ -33,10 +35,11 @@ def on_supervisor_exit(callback: Callable[[], object]) -> None:
 
 
 Announce = Callable[[dict[str, str]], None]
+Serve = Callable[[asyncio.Event, Announce], Coroutine[Any, Any, None]]
 
 
-def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, None]], *, supervised: bool) -> None:
-    """Runs `serve(stop, announce)`. SIGINT and SIGTERM set `stop`.
+def run_server(serve: Serve, *, supervised: bool) -> None:
+    """Runs `serve(stop, announce)`. SIGINT and SIGTERM set `stop`, and SIGHUP is left to `hangups`.
 
     A supervised server prints its addresses as a line of JSON, and stops with its supervisor.
     """
@@ -57,6 +60,7 @@ def run_server(serve: Callable[[asyncio.Event, Announce], Coroutine[Any, Any, No
         if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(handlers, timeout=_WIND_DOWN_S)
 
+    hangups.catch()
     # Each token makes short-lived objects, and each full collection walks every module and every open stream.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)

@@ -1,16 +1,16 @@
 """Who may call a server, and the checks that keep it from starting unprotected."""
 
+import functools
 import hashlib
 import hmac
 import logging
 import ssl
-from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay._credentials import TOKEN_HEADER, CredentialOptions, Credentials, File, Headers, read_secrets
+from kvrelay._credentials import TOKEN_HEADER, CredentialOptions, Credentials, File, Headers, read_secrets, secret_lines
 from kvrelay.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -18,6 +18,7 @@ from kvrelay.errors import (
     PermissionDeniedError,
     to_rpc_status,
 )
+from kvrelay_common import tls
 from kvrelay_common.keys import NO_KEY, OPERATOR, UNNAMED, Caller, Key, read_keys
 from kvrelay_common.network import is_loopback
 
@@ -25,8 +26,9 @@ log = logging.getLogger(__name__)
 
 OPTIONS = (
     *CredentialOptions.__annotations__,
-    *("front_cert", "front_key", "mutual_tls", "insecure", "metrics_key_file", "keys"),
+    *("front_cert", "front_key", "mutual_tls", "insecure", "metrics_key_file", "keys", "spare_token_file"),
 )
+_SECRET_FILES = ("api_key_file", "cluster_token_file", "spare_token_file", "metrics_key_file", "keys")
 _HEALTH = "/grpc.health.v1.Health/"
 
 
@@ -49,22 +51,13 @@ def _matches(offered: list[bytes], known: list[bytes]) -> bool:
     return sum(hmac.compare_digest(one, other) for one in offered for other in known) > 0
 
 
-def _check_dates(identity: Credentials) -> None:
-    from cryptography import x509  # only a server with TLS pays for the import
-
-    assert identity.cert_pem is not None
-    certificate = x509.load_pem_x509_certificates(identity.cert_pem)[0]
-    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
-    if not start <= datetime.now(UTC) <= end:
-        raise ConfigurationError(f"{identity.cert} is valid only from {start:%F %R} to {end:%F %R} UTC")
-
-
-def _serving(identity: Credentials, *, mutual: bool) -> grpc.ServerCredentials | None:
-    if identity.key_pem is None or identity.cert_pem is None:
-        return None
-    return grpc.ssl_server_credentials(
-        [(identity.key_pem, identity.cert_pem)], identity.ca_pem if mutual else None, require_client_auth=mutual
-    )
+def _tokens(own: str | None, spare_file: File) -> set[str]:
+    """The cluster tokens that a node accepts. The file of spare ones may be empty, which opens nothing."""
+    if spare_file is None:
+        return {own} if own else set()
+    if not own:
+        raise ConfigurationError("--spare-token-file needs --cluster-token-file too")
+    return {own, *secret_lines("spare token", spare_file).values()}
 
 
 class Security:
@@ -83,29 +76,43 @@ class Security:
         insecure: bool = False,
         metrics_key_file: File = None,
         keys: File = None,
+        spare_token_file: File = None,
         **options: Unpack[CredentialOptions],
     ) -> None:
+        self._options: dict[str, Any] = {
+            "front_cert": front_cert,
+            "front_key": front_key,
+            "mutual_tls": mutual_tls,
+            "insecure": insecure,
+            "metrics_key_file": metrics_key_file,
+            "keys": keys,
+            "spare_token_file": spare_token_file,
+            **options,
+        }
         # What this node shows to other nodes. Clients' keys are not for them to see.
         self.node = Credentials(**options)
         unnamed, self.node.keys = self.node.keys, []
         self.front = Credentials(tls_cert=front_cert, tls_key=front_key) if front_cert or front_key else self.node
         for identity in {self.node, self.front}:
             if identity.cert:
-                _check_dates(identity)
+                tls.check_dates(identity)
         self.mutual = bool(self.node.cert and self.node.ca) and mutual_tls
         self._insecure = insecure
-        self._operators = [_digest(self.node.token)] if self.node.token else []
-        self._take_keys(unnamed, keys, metrics_key_file)
+        self._http_context = tls.server_context(self.front)
+        self._metrics_context = tls.server_context(self.node, ask_certificate=self.mutual)
+        tokens = _tokens(self.node.token, spare_token_file)
+        self._operators = [*map(_digest, tokens)]
+        self._take_keys(tokens, unnamed, keys, metrics_key_file)
 
-    def _take_keys(self, unnamed: list[str], keys_file: File, metrics_key_file: File) -> None:
-        if self.node.token in unnamed:
+    def _take_keys(self, tokens: set[str], unnamed: list[str], keys_file: File, metrics_key_file: File) -> None:
+        if tokens.intersection(unnamed):
             raise ConfigurationError("the cluster token is also an API key, which would make every client an operator")
         # These open /metrics and nothing else, so that Prometheus need not be an operator.
         metrics_keys = read_secrets("metrics key", None, metrics_key_file)
-        if self.node.token in metrics_keys:
+        if tokens.intersection(metrics_keys):
             raise ConfigurationError("the cluster token is also a metrics key, which would make Prometheus an operator")
         taken = dict.fromkeys(unnamed, "in --api-key or --api-key-file") | dict.fromkeys(metrics_keys, "a metrics key")
-        taken[self.node.token or ""] = "the cluster token"
+        taken |= dict.fromkeys(tokens, "the cluster token")
         named = {} if keys_file is None else read_keys(keys_file, taken)
         self.keys, self.metrics_keys = unnamed, metrics_keys
         self.named_keys = {key.name: key for key in named.values()}
@@ -123,22 +130,54 @@ class Security:
         """Removes its own flags from a command's."""
         return cls(**{name: values.pop(name) for name in OPTIONS if name in values})
 
+    def read_again(self, options: Mapping[str, Any] | None = None) -> Callable[[], None]:
+        """Reads its files, or those that new `options` name, and returns what puts them to use in this object.
+
+        Raises ConfigurationError. Only the values may change: no reload turns a protection on or off.
+        """
+        fresh = Security(**(self._options if options is None else options))
+        for protection, is_on in self._protections().items():
+            if fresh._protections()[protection] != is_on:
+                raise ConfigurationError(f"turning {protection} {'off' if is_on else 'on'} needs a restart")
+        tls.check_still_trusted(self.node, fresh.node)
+        return functools.partial(self._adopt, fresh)
+
+    def _protections(self) -> dict[str, bool]:
+        return {
+            "TLS": self.node.tls,
+            "the node's certificate": bool(self.node.cert),
+            "mutual TLS": self.mutual,
+            "--front-cert": self.front is not self.node,
+            "the cluster token": bool(self.node.token),
+            "API keys": self.has_keys,
+            "metrics keys": bool(self.metrics_keys),
+            "--insecure": self._insecure,
+        }
+
+    def _adopt(self, fresh: "Security") -> None:
+        # Listeners and channels hold the two Credentials, so those change in place too.
+        self.node.adopt(fresh.node)
+        self.front.adopt(fresh.front)
+        vars(self).update(vars(fresh), node=self.node, front=self.front)
+
+    @property
+    def files(self) -> list[File]:
+        """All that it has read."""
+        secrets = [self._options.get(name) for name in _SECRET_FILES]
+        return [*secrets, self.node.ca, self.node.cert, self.node.key, self.front.cert, self.front.key]
+
     def node_tls(self) -> grpc.ServerCredentials | None:
-        return _serving(self.node, mutual=self.mutual)
+        return tls.grpc_serving(self.node, mutual=self.mutual)
 
     def front_tls(self) -> grpc.ServerCredentials | None:
-        return _serving(self.front, mutual=False)
+        return tls.grpc_serving(self.front, mutual=False)
+
+    def http_tls(self) -> ssl.SSLContext | None:
+        return tls.following(lambda: self._http_context)
 
     def metrics_tls(self) -> ssl.SSLContext | None:
         """TLS for a worker's metrics port. A caller's certificate is optional, since a Kubernetes probe has none."""
-        if not self.node.cert:
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(self.node.cert, self.node.key)
-        if self.mutual:
-            context.load_verify_locations(self.node.ca)
-            context.verify_mode = ssl.CERT_OPTIONAL
-        return context
+        return tls.following(lambda: self._metrics_context)
 
     def check_worker(self, address: str) -> None:
         if self.node.tls and not self.node.cert:

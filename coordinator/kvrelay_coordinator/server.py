@@ -43,14 +43,19 @@ async def _all_ready(fleet: Fleet) -> None:
         await fleet.changed()
 
 
-async def serve(config: CoordinatorConfig, stop: asyncio.Event, announce: Announce) -> None:
-    """Runs a coordinator until `stop` is set. Raises ConfigurationError or ListenError if it cannot start."""
+async def serve(
+    config: CoordinatorConfig, stop: asyncio.Event, announce: Announce, workers: membership.WorkerList | None = None
+) -> None:
+    """Runs a coordinator until `stop` is set. Raises ConfigurationError or ListenError if it cannot start.
+
+    `workers` takes the place of the config's list, for a caller that may change it.
+    """
     config.check()
     async with AsyncExitStack() as stack:
         listeners = _grpc_listeners(config)
         fleet = Fleet(config.worker_timeout, config.security.node, strict_models=config.strict_models)
         stack.push_async_callback(fleet.close)
-        sources = membership.follow(fleet, config.workers, config.etcd)
+        sources = membership.follow(fleet, workers or membership.WorkerList(config.workers), config.etcd)
         stack.push_async_callback(cancel, *sources)
         if spans := start_spans():
             stack.push_async_callback(spans.close)

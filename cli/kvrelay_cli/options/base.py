@@ -13,6 +13,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[F], F]
 
 _GENERAL = "Options"
+# In a context's `meta`: the command's arguments, for a reload to read again.
+ARGUMENTS = "kvrelay.arguments"
 
 
 class _Flag(click.Option):
@@ -29,6 +31,14 @@ class _Flag(click.Option):
 
 class Command(click.Command):
     """A command whose --help has a section for each topic, in the order in which the topics first appear."""
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: click.Context | None = None, **extra: Any
+    ) -> click.Context:
+        arguments = tuple(args)  # parsing uses the list up
+        context = super().make_context(info_name, args, parent, **extra)
+        context.meta[ARGUMENTS] = arguments
+        return context
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         topics: dict[str, list[tuple[str, str]]] = {}

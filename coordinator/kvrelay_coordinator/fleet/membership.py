@@ -4,10 +4,13 @@ import asyncio
 import logging
 import socket
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 
 from kvrelay_common.etcd_config import EtcdConfig
+from kvrelay_common.logs import fields
 from kvrelay_common.network import ip_of, join_address, split_address
+from kvrelay_common.process import cancel, keep_running
 from kvrelay_coordinator.fleet.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -52,11 +55,49 @@ async def _follow_etcd(fleet: Fleet, config: EtcdConfig) -> NoReturn:
     await Registry(config).follow(lambda addresses: fleet.set_members("--etcd", addresses, keep_answering=True))
 
 
-def follow(fleet: Fleet, workers: Sequence[str], etcd: EtcdConfig | None) -> list[asyncio.Task[NoReturn]]:
-    """Adds the fixed addresses, and starts a task for each other source. The caller cancels the tasks."""
-    names = [address for address in workers if ip_of(address) is None]
-    fleet.set_members("--workers", [address for address in workers if address not in names])
-    work = [_follow_name(fleet, name) for name in names]
+class WorkerList:
+    """The addresses and names of --workers, which a reload may replace."""
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self.addresses = tuple(addresses)
+        self.replaced = asyncio.Event()
+
+    def replace(self, addresses: Sequence[str]) -> None:
+        added = [address for address in addresses if address not in self.addresses]
+        removed = [address for address in self.addresses if address not in addresses]
+        if added or removed:
+            log.info("the list of workers has changed", extra=fields(added=",".join(added), removed=",".join(removed)))
+            self.addresses = tuple(addresses)
+            self.replaced.set()
+
+
+async def _follow_list(fleet: Fleet, workers: WorkerList) -> NoReturn:
+    """Keeps a task for each name in the list. A worker that leaves the list finishes what it has."""
+    followers: dict[str, asyncio.Task[NoReturn]] = {}
+    try:
+        while True:
+            workers.replaced.clear()
+            names = {address for address in workers.addresses if ip_of(address) is None}
+            _set_fixed(fleet, workers)
+            for name in names - followers.keys():
+                following = keep_running(f"resolving {name}", partial(_follow_name, fleet, name))
+                followers[name] = asyncio.create_task(following)
+            for name in followers.keys() - names:
+                await cancel(followers.pop(name))
+                fleet.set_members(name, [])
+            await workers.replaced.wait()
+    finally:
+        await cancel(*followers.values())
+
+
+def _set_fixed(fleet: Fleet, workers: WorkerList) -> None:
+    fleet.set_members("--workers", [address for address in workers.addresses if ip_of(address) is not None])
+
+
+def follow(fleet: Fleet, workers: WorkerList, etcd: EtcdConfig | None) -> list[asyncio.Task[NoReturn]]:
+    """Adds the fixed addresses, and starts a task for each source. The caller cancels the tasks."""
+    _set_fixed(fleet, workers)
+    work = [_follow_list(fleet, workers)]
     if etcd:
         work.append(_follow_etcd(fleet, etcd))
     return list(map(asyncio.create_task, work))

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import grpc
 
@@ -41,6 +41,14 @@ class CredentialOptions(TypedDict, total=False):
     tls_name: str | None
 
 
+class Pems(NamedTuple):
+    """The contents of a side's TLS files."""
+
+    ca: bytes | None
+    cert: bytes | None
+    key: bytes | None
+
+
 def _read(path: str | os.PathLike[str]) -> bytes:
     try:
         return Path(path).read_bytes()
@@ -48,35 +56,63 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_secrets(what: str, given: str | Sequence[str] | None, file: File) -> list[str]:
-    """The secrets given, and those in `file`, one on each line.
-
-    An empty one is refused, or a mistake would leave a server open. Only a comment may hold bytes that are not text.
-    """
-    secrets = [secret.strip() for secret in ([given] if isinstance(given, str) else given or ())]
-    if file is not None:
-        data = _read(file)
-        lines = [line.strip() for line in data.decode(json.detect_encoding(data), "replace").splitlines()]
-        if not (lines := [line for line in lines if line and not line.startswith("#")]):
-            raise ConfigurationError(f"there is no {what} in {file}")
-        if any("\N{REPLACEMENT CHARACTER}" in line for line in lines):
-            raise ConfigurationError(f"the {what} in {file} is damaged: it is not text in UTF-8, UTF-16 or UTF-32")
-        secrets += lines
-    if not all(secrets):
-        raise ConfigurationError(f"the {what} is empty")
+def secret_lines(what: str, file: str | os.PathLike[str]) -> dict[int, str]:
+    """A file's lines by number, less comments and empty ones. Only a comment may hold bytes that are not text."""
+    data = _read(file)
+    lines = enumerate(map(str.strip, data.decode(json.detect_encoding(data), "replace").splitlines()), 1)
+    secrets = {number: line for number, line in lines if line and not line.startswith("#")}
+    for number, line in secrets.items():
+        if "\N{REPLACEMENT CHARACTER}" in line:
+            cause = f"line {number} is not text in UTF-8, UTF-16 or UTF-32"
+            raise ConfigurationError(f"the {what} in {file} is damaged: {cause}")
     return secrets
 
 
-def read_secret(what: str, given: str | None, file: File) -> str | None:
+def read_secrets(
+    what: str, given: str | Sequence[str] | None, file: File, check: Callable[[str], None] = lambda secret: None
+) -> list[str]:
+    """The secrets given, and those in `file`, one on each line.
+
+    An empty one is refused, or a mistake would leave a server open. `check` may refuse others.
+    """
+    secrets = [secret.strip() for secret in ([given] if isinstance(given, str) else given or ())]
+    if not all(secrets):
+        raise ConfigurationError(f"the {what} is empty")
+    for secret in secrets:
+        check(secret)
+    if file is None:
+        return secrets
+    if not (lines := secret_lines(what, file)):
+        raise ConfigurationError(f"there is no {what} in {file}")
+    for number, line in lines.items():
+        try:
+            check(line)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{file}, line {number}: {error.message}") from None
+    return [*secrets, *lines.values()]
+
+
+def read_secret(
+    what: str, given: str | None, file: File, check: Callable[[str], None] = lambda secret: None
+) -> str | None:
     """As `read_secrets`, where there may be only one."""
-    if len(secrets := set(read_secrets(what, given, file))) > 1:
-        raise ConfigurationError(f"give one {what}, not {len(secrets)}")
+    if len(secrets := set(read_secrets(what, given, file, check))) > 1:
+        raise ConfigurationError(f"{file}: give one {what}, not {len(secrets)}")
     return secrets.pop() if secrets else None
 
 
 def _check_sendable(what: str, secret: str) -> None:
     if not re.fullmatch(r"[!-~]+", secret) or len(secret) > _MAX_SECRET_CHARACTERS:
         raise ConfigurationError(f"{what} must be 1 to {_MAX_SECRET_CHARACTERS} ASCII characters, without spaces")
+
+
+def _check_keys(keys: str) -> None:
+    for key in keys.split(","):
+        _check_sendable("an API key", key.strip())
+
+
+def _check_token(token: str) -> None:
+    _check_sendable("the cluster token", token)
 
 
 def ssl_context(ca: File, cert: File, key: File) -> ssl.SSLContext:
@@ -138,13 +174,11 @@ class Credentials:
     def __init__(self, **options: Unpack[CredentialOptions]) -> None:
         if unknown := options.keys() - CredentialOptions.__annotations__.keys():
             raise TypeError(f"unknown option: {', '.join(sorted(unknown))}")
-        lists = read_secrets("API key", options.get("api_key"), options.get("api_key_file"))
+        lists = read_secrets("API key", options.get("api_key"), options.get("api_key_file"), _check_keys)
         self.keys = [key.strip() for keys in lists for key in keys.split(",")]
-        self.token = read_secret("cluster token", options.get("cluster_token"), options.get("cluster_token_file"))
-        for key in self.keys:
-            _check_sendable("an API key", key)
-        if self.token:
-            _check_sendable("the cluster token", self.token)
+        self.token = read_secret(
+            "cluster token", options.get("cluster_token"), options.get("cluster_token_file"), _check_token
+        )
 
         self.ca, self.cert, self.key = options.get("tls_ca"), options.get("tls_cert"), options.get("tls_key")
         if (folder := options.get("tls_dir")) is not None:
@@ -154,8 +188,16 @@ class Credentials:
         self.name = options.get("tls_name")
         self.tls = bool(options.get("tls") or self.ca or self.cert or self.key or self.name)
         self.context = ssl_context(self.ca, self.cert, self.key) if self.tls else None
-        self.ca_pem, self.cert_pem, self.key_pem = (_read(f) if f else None for f in (self.ca, self.cert, self.key))
+        self.pems = Pems(*(_read(file) if file else None for file in (self.ca, self.cert, self.key)))
+        self.ca_pem, self.cert_pem, self.key_pem = self.pems
         self._authorities = _system_authorities(self.context) if self.context and not self.ca else self.ca_pem
+        # Stays the same object for as long as a channel that was opened with these credentials is up to date.
+        self.version = object()
+
+    def adopt(self, fresh: "Credentials") -> None:
+        """Takes over all that `fresh` has read, so that whoever holds these credentials has the new ones."""
+        same = (self.pems, self.headers, self.name) == (fresh.pems, fresh.headers, fresh.name)
+        vars(self).update(vars(fresh), version=self.version if same else fresh.version)
 
     @property
     def headers(self) -> Headers:

@@ -37,12 +37,10 @@ class HttpListener:
         unmap_large_blocks()
         self.address = join_address(split_address(address)[0], listening.getsockname()[1])
         self._under_way: set[Exchange] = set()
-        app, front = application(relay, self._under_way), security.front
-        guarded = RequireKey(app, security) if security.keys or security.metrics_keys else app
+        app = application(relay, self._under_way)
+        guarded = RequireKey(app, security) if security.has_keys or security.metrics_keys else app
         config = uvicorn.Config(
             CheckOrigin(guarded, relay.config.cors_origins),
-            ssl_certfile=front.cert,
-            ssl_keyfile=front.key,
             http=NoUpgradeProtocol,
             ws="none",
             lifespan="off",
@@ -52,6 +50,8 @@ class HttpListener:
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
+        config.load()
+        config.ssl = security.http_tls()
         self._server = _Server(config)
         self._serving = asyncio.create_task(self._server.serve([listening]))
 

@@ -1,0 +1,71 @@
+"""Reloads a server's flags: its command line is read again, over the file of --config as that now stands."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+import click
+
+from kvrelay._credentials import File
+from kvrelay.errors import ConfigurationError
+from kvrelay_cli.options.base import ARGUMENTS
+from kvrelay_cli.options.servers import CONFIG_FILE
+from kvrelay_common.logs import set_level
+from kvrelay_common.reloading import Apply, Reloader, outcomes
+from kvrelay_common.security import OPTIONS, Security
+
+log = logging.getLogger(__name__)
+
+# Takes a command's new values. It raises ConfigurationError, or returns what applies its own setting.
+Change = Callable[[click.Context], Apply]
+
+
+def _parse_again(context: click.Context) -> click.Context:
+    """Raises ConfigurationError."""
+    try:
+        return context.command.make_context(context.info_name, list(context.meta[ARGUMENTS]))
+    except click.ClickException as error:
+        raise ConfigurationError(error.format_message().removeprefix("Invalid value for '--config': ")) from None
+
+
+def _security_change(security: Security) -> Change:
+    return lambda context: security.read_again(
+        {name: context.params[name] for name in OPTIONS if name in context.params}
+    )
+
+
+def _name_restarts(names: tuple[str, ...]) -> None:
+    outcomes.need_restart = names
+    if names:
+        log.warning("these settings have changed, and need a restart: %s", ", ".join(names))
+
+
+def reloader_for(security: Security | None, changes: Mapping[str, Change] | None = None) -> Reloader:
+    """A reloader for the command that is running.
+
+    It reloads `security`, the log's level, and each setting that has an entry in `changes`. It names any other
+    setting that changes as one that needs a restart.
+    """
+    context = click.get_current_context()
+    started, config_file = dict(context.params), context.meta.get(CONFIG_FILE)
+    readers = [*(changes or {}).values(), *([_security_change(security)] if security else [])]
+    live = {"log_level", *(changes or ()), *(OPTIONS if security else ())}
+
+    def files() -> list[File]:
+        return [config_file, *(security.files if security else ())]
+
+    def read() -> Apply:
+        fresh = _parse_again(context)
+        steps = [reader(fresh) for reader in readers]
+        stale = [name for name, value in fresh.params.items() if name not in live and value != started[name]]
+
+        def apply() -> None:
+            for step in steps:
+                step()
+            set_level(fresh.params["log_level"])
+            _name_restarts(tuple(sorted(name.replace("_", "-") for name in stale)))
+
+        return apply
+
+    reloader = Reloader()
+    reloader.add(files, read)
+    return reloader
