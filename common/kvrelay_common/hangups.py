@@ -50,9 +50,14 @@ def catch() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP})
 
 
-def hold() -> None:
-    """Keeps SIGHUP back until the next `catch`, even across an exec, which forgets the handler."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+@contextmanager
+def held() -> Iterator[None]:
+    """Keeps SIGHUP back. A server that is started or executed in the block gets it only after its own `catch`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

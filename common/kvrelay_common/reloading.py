@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -94,6 +95,10 @@ class Reloader:
                 await cancel(task)
 
         return reloading
+
+    def start_thread(self) -> None:
+        """Reloads from now on, in a process that has no event loop."""
+        threading.Thread(target=lambda: asyncio.run(keep_running("reloading", self.run)), daemon=True).start()
 
     def _files(self) -> list[str]:
         return sorted({os.fspath(file) for files, _ in self._parts for file in files() if file})

@@ -1,5 +1,6 @@
 """Reloads a server's flags: its command line is read again, over the file of --config as that now stands."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 
@@ -33,6 +34,10 @@ def _security_change(security: Security) -> Change:
     )
 
 
+def _level_change(context: click.Context) -> Apply:
+    return functools.partial(set_level, context.params["log_level"])
+
+
 def _name_restarts(names: tuple[str, ...]) -> None:
     outcomes.need_restart = names
     if names:
@@ -43,12 +48,14 @@ def reloader_for(security: Security | None, changes: Mapping[str, Change] | None
     """A reloader for the command that is running.
 
     It reloads `security`, the log's level, and each setting that has an entry in `changes`. It names any other
-    setting that changes as one that needs a restart.
+    setting that changes as one that needs a restart. A command whose children do the serving gives no `security`.
     """
     context = click.get_current_context()
     started, config_file = dict(context.params), context.meta.get(CONFIG_FILE)
-    readers = [*(changes or {}).values(), *([_security_change(security)] if security else [])]
-    live = {"log_level", *(changes or ()), *(OPTIONS if security else ())}
+    readers, live = [*(changes or {}).values()], {*(changes or ())}
+    if security:
+        readers += [_security_change(security), _level_change]
+        live |= {*OPTIONS, "log_level"}
 
     def files() -> list[File]:
         return [config_file, *(security.files if security else ())]
@@ -61,7 +68,6 @@ def reloader_for(security: Security | None, changes: Mapping[str, Change] | None
         def apply() -> None:
             for step in steps:
                 step()
-            set_level(fresh.params["log_level"])
             _name_restarts(tuple(sorted(name.replace("_", "-") for name in stale)))
 
         return apply
