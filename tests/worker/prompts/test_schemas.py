@@ -157,6 +157,16 @@ def test_what_cannot_be_enforced_is_named(prompter_for, vocabulary, form, schema
     assert not can_write(prompter_for(form), vocabulary, tools, {})
 
 
+@pytest.mark.parametrize(("form", "mark"), [("keyed", "\n</parameter>\n"), ("marked", '<|"|>')])
+def test_a_constant_that_its_own_mark_would_cut_is_named(prompter_for, form, mark):
+    tools = [tool("f", one({"enum": ["plain", f"a{mark}b"]}))]
+    [note] = chat(prompter_for(form), tools=tools).loosened
+    assert note.startswith("tools[0].parameters.a: a constant")
+    tools[0].strict = True
+    with pytest.raises(InvalidRequestError, match="a constant"):
+        chat(prompter_for(form), tools=tools)
+
+
 def test_a_schema_that_is_too_much_for_a_grammar_is_given_up_alone(prompter_for, vocabulary):
     chain = {str(i): one({"$ref": f"#/$defs/{i + 1}"}) for i in range(200)} | {"200": WHOLE}
     tools = [tool("deep", one({"$ref": "#/$defs/0"}) | {"$defs": chain}), tool("f", one(WHOLE))]

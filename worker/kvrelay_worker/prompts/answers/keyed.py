@@ -68,6 +68,8 @@ class Keyed:
 
     def _between(self, marks: KeyedArguments.Marks, shapes: list[Shape], path: str, filled: dict[str, str]) -> str:
         shapes = [shape for shape in shapes if shape["type"].replace("integer", "number") in marks.types]
+        if not self._keyed.quotes_strings:
+            shapes = [self._schema.ended_by(trigger(marks.after), shape, path) for shape in shapes]
         bare = [shape for shape in shapes if shape["type"] == "string" and not self._keyed.quotes_strings]
         inside = [
             shape for shape in self._spelled_out(shapes) if self._is_nested and shape["type"] in ("array", "object")

@@ -146,6 +146,13 @@ class Schema:
         """An expression for a JSON string of this shape."""
         return self._enforced(_string_keywords(shape), path, lambda kept: _json({"type": "string"} | kept))
 
+    def ended_by(self, mark: str, shape: Shape, path: str) -> Shape:
+        """The shape of a value that ends at a mark. Constants become free text if the mark would cut one short."""
+        if mark and shape["type"] == "string" and any(mark in value for value in shape.get("enum", ())):
+            self.loosen(path, "a constant that holds the mark which ends a value")
+            return {"type": "string"}
+        return shape
+
     def is_free_text(self, shape: Shape) -> bool:
         return "enum" not in shape and not _string_keywords(shape)
 

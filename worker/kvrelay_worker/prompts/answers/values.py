@@ -91,6 +91,8 @@ class Values:
         return some, not items.fewest
 
     def _shape(self, shape: Shape, path: str) -> str:
+        if self._notation.kind == Notation.KIND_MARKED:
+            shape = self.schema.ended_by(self._notation.quote, shape, path)
         if "enum" in shape or shape["type"] in _LITERALS:
             return self._constants(shape)
         if shape["type"] == "string":
