@@ -64,6 +64,16 @@ def test_a_full_context_is_truncated_and_a_longer_prompt_is_refused_in_llama_ser
     assert (error["type"], error["n_prompt_tokens"], error["n_ctx"]) == ("exceed_context_size_error", 4100, 4096)
 
 
+@pytest.mark.parametrize("fields", [{"n_keep": -1}, {"n_keep": 24}, {"n_keep": 24, "window": 0}])
+def test_llama_servers_fields_for_a_full_context_need_no_window(front, fields):
+    assert post(front, "/completion", prompt="Hi", regex="abc", **fields)["content"] == "abc"
+
+
+def test_keep_needs_a_window_and_n_keep_must_fit_one(front):
+    for fields, param in (({"keep": 4}, "keep"), ({"n_keep": 60, "window": 64}, "n_keep")):
+        assert front.http.post("/completion", json={"prompt": "Hi", **fields}).json()["error"]["param"] == param
+
+
 def test_every_form_of_a_prompt(front):
     ids = [FIRST_BYTE + byte for byte in b"abc"]
     parts = {"content": [{"type": "text", "text": text} for text in ("a", "bc")]}
@@ -121,7 +131,7 @@ def test_timings_with_every_token(front, pair):
     for path, body in (
         ("/completion", {}),
         ("/v1/chat/completions", {"messages": [USER]}),
-        ("/responses", {"input": "Hi"}),
+        ("/responses", {"input": "Hi", "prompt": None}),
     ):
         told = chunks(front, path, **options, **body)
         counts = [chunk["timings"]["predicted_n"] for chunk in told if "timings" in chunk]

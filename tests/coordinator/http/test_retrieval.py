@@ -67,6 +67,7 @@ def test_rerank_sorts_in_both_forms(front):
         (index, TEXTS[index]) for index in expected.order[:2]
     ]
     assert jina["usage"]["total_tokens"] == expected.n_tokens
+    assert len(post(front, "/v1/rerank", model="ranker", query="Peru", documents=TEXTS, top_k=1)["results"]) == 1
     tei = post(front, "/reranking", model="ranker", query="Peru", texts=TEXTS)
     assert [result["score"] for result in tei] == pytest.approx(sorted(expected.scores, reverse=True))
 

@@ -21,10 +21,18 @@ class Answer(Stream, Protocol):
     async def whole(self) -> object: ...
 
 
+def _drop_idle_n_keep(call: Call, default_window: int) -> None:
+    """llama-server's clients send `n_keep` whether or not a context rotates, so without a window it is ignored."""
+    window = call.request.window
+    if call.names.get("keep") == "n_keep" and not (window.size if window.HasField("size") else default_window):
+        window.ClearField("keep")
+
+
 @asynccontextmanager
 async def admitted(relay: Relay, exchange: Exchange, record: Record, call: Call) -> AsyncIterator[Generation]:
     """Runs a call for the length of the block. Errors name their fields as the client did."""
     defaults.fill_in(call.request, relay.config)
+    _drop_idle_n_keep(call, relay.config.window)
     with renaming(call.names):
         async with relay.generate(call.request, record) as generation:
             exchange.upload.release()

@@ -29,7 +29,7 @@ class _Rerank(Body):
     model: str = ""
     query: _Text
     documents: Objects[_Text] = Field(validation_alias=AliasChoices("documents", "texts"))
-    top_n: Annotated[Int32, Field(ge=0)] | None = None
+    top_n: Annotated[Int32, Field(ge=0)] | None = named("top_n", "top_k")
     return_documents: bool = named("return_documents", "return_text", default=False)
     priority: Int32 | None = None
 
