@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from kvrelay_common import hangups
+
 _COMMANDS = (
     "demo",
     "up",
@@ -25,6 +27,7 @@ _COMMANDS = (
     "bench",
     "plan",
 )
+_SERVERS = ("up", "worker", "coordinator", "host", "lend")
 
 
 class _Commands(click.Group):
@@ -60,6 +63,8 @@ def cli() -> None:
 
 def main() -> None:
     """The `kvrelay` program."""
+    if sys.argv[1:2] and sys.argv[1] in _SERVERS:
+        hangups.catch()  # before the imports, which take a while
     # These are read when their libraries load.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

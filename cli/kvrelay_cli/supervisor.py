@@ -1,6 +1,7 @@
 """Runs a coordinator and its workers as child processes, and starts again those that die."""
 
 import logging
+import signal
 import sys
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any, Self
 from kvrelay._child import Child, environment, flags
 from kvrelay._credentials import Credentials
 from kvrelay.errors import ClusterStartError
+from kvrelay_common import hangups
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,8 @@ class Server:
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", "kvrelay_cli", self._command, "--supervised", *flags(self.options)]
-        self.child, self._started_s = Child(command, env=self._environment), time.monotonic()
+        with hangups.held():
+            self.child, self._started_s = Child(command, env=self._environment), time.monotonic()
 
     def learn_addresses(self, timeout_s: float | None = None) -> dict[str, str]:
         """Waits for the addresses that it announces, and keeps them for a restart. Raises TimeoutError."""
@@ -94,6 +97,11 @@ class Supervisor:
 
     def run(self) -> None:
         """Keeps the servers alive until told to stop."""
-        while not self._stop.wait(_POLL_S):
-            for server in self.servers:
-                server.keep_alive()
+        with hangups.listening(self._pass_hangup_on):
+            while not self._stop.wait(_POLL_S):
+                for server in self.servers:
+                    server.keep_alive()
+
+    def _pass_hangup_on(self) -> None:
+        for server in self.servers:
+            server.child.process.send_signal(signal.SIGHUP)

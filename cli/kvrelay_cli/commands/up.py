@@ -9,15 +9,16 @@ from typing import Any
 
 import click
 
-from kvrelay._credentials import SECRET_OPTIONS
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
 from kvrelay_cli.options import llama_server, security
+from kvrelay_cli.options.reloading import reloader_for
 from kvrelay_cli.sharing import share_machine
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_common.logs import start_logging
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.process import on_supervisor_exit
+from kvrelay_common.reloading import is_pipe
 from kvrelay_common.security import OPTIONS, Security
 from kvrelay_coordinator.config import CoordinatorConfig, FrontConfig
 from kvrelay_worker import models
@@ -32,7 +33,7 @@ def _metrics_addresses(first: str | None, count: int, settings: Security) -> lis
     """The /metrics address of each worker. Raises ConfigurationError or ListenError."""
     if first is None:
         return [None] * count
-    if settings.keys and not (settings.node.token or settings.mutual or settings.metrics_keys):
+    if settings.has_keys and not (settings.node.token or settings.mutual or settings.metrics_keys):
         raise ConfigurationError("with --api-key the workers are closed too: --metrics needs --metrics-key-file")
     settings.check_metrics(first)
     host, port = split_address(first)
@@ -56,20 +57,30 @@ def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[
 
 
 def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, Any]]:
-    """Reads the security flags. Returns the settings, and the coordinator's and the workers' flags, less secrets."""
+    """Reads the security flags. Returns the settings, and the coordinator's and the workers' flags.
+
+    A secret's file goes by its name, so that each server reloads it by itself.
+    """
     if not given.keys() & {"tls_dir", "tls_ca", "front_cert"}:
         # With no authority to check it by, a certificate is for clients alone.
         given |= {"front_cert": given.pop("tls_cert", None), "front_key": given.pop("tls_key", None)}
         given |= {"tls": False, "tls_name": None}
     settings = Security(**given)
     settings.check_worker("127.0.0.1:0")
-    flags = {name: value for name, value in given.items() if name not in SECRET_OPTIONS}
+    flags = dict(given)
+    for name, value in (("api_key", settings.keys), ("cluster_token", settings.node.token)):
+        if is_pipe(flags.get(f"{name}_file")):
+            flags |= {name: value, f"{name}_file": None}
+    # Even on loopback, a client must not get past its key by calling a worker.
+    if settings.has_keys and not (settings.node.token or settings.mutual):
+        flags["cluster_token"] = secrets.token_urlsafe()
     if settings.node.cert_pem and not settings.node.name:
         from kvrelay_common.certificates import hosts_of
 
         # The workers are called on loopback, which the certificate may not cover.
         flags["tls_name"] = next((host.replace("*", "worker") for host in hosts_of(settings.node.cert_pem)), None)
-    return settings, flags, {name: value for name, value in flags.items() if not name.startswith("front_")}
+    for_clients = ("front_cert", "front_key", "api_key", "api_key_file", "keys")
+    return settings, flags, {name: value for name, value in flags.items() if name not in for_clients}
 
 
 _serving = options.under("Serving")
@@ -122,12 +133,11 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     metrics = _metrics_addresses(values.get("metrics"), prefill + decode, settings)
     models.weights_digest(models.resolve(values["model"]))
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    # Even on loopback, a client must not get past its key by calling a worker.
-    token = settings.node.token or (secrets.token_urlsafe() if settings.keys and not settings.mutual else None)
-    workers = _workers(prefill, decode, metrics, {**serving, **worker_flags, **logs, "cluster_token": token})
-    coordinator |= {**coordinator_flags, "cluster_token": token, "api_key": settings.keys}
+    reloader_for(None).start_thread()
+    workers = _workers(prefill, decode, metrics, {**serving, **worker_flags, **logs})
+    coordinator |= coordinator_flags
     with Supervisor(stop) as supervisor:
         addresses = supervisor.start(workers, coordinator)
         if addresses is None:
