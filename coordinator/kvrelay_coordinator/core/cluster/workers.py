@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.limits import ASSUMED_LINK_BYTES_PER_S
 from kvrelay_common.pace import Line, Pace
@@ -90,6 +91,8 @@ class WorkerView:
     context_tokens: int = 0
     # The slots that no other coordinator has taken.
     open_slots: int = 0
+    # From its very last report, since a worker that waits for a lender has no model.
+    lenders: list[pb.LenderStatus] = field(default_factory=list)
 
     claims: set[Claim] = field(default_factory=set)
     index: PageIndex = field(init=False)
@@ -104,7 +107,7 @@ class WorkerView:
     def update(self, report: wpb.WatchResponse) -> None:
         status, self.tried = report.status, True
         self.state, self.id, self.role = status.state, status.id, status.role
-        self.peer_address = status.address or self.address
+        self.peer_address, self.lenders = status.address or self.address, list(status.lenders)
         if status.model or status.source != self.report.status.source:
             if status.fingerprint != self.report.status.fingerprint:
                 self.fingerprint = fingerprint_digest(status.fingerprint)
