@@ -48,6 +48,9 @@ class Caller:
     sees_all: bool = True
 
 
+ANYONE = Caller()
+
+
 class _BadEntryError(Exception):
     """What is wrong at a path of TOML keys."""
 

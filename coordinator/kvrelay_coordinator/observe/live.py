@@ -1,10 +1,11 @@
-"""The cluster and its requests, as the live page shows them to anyone who has a key."""
+"""The cluster and its requests, as the live page shows them to one caller."""
 
 import itertools
 import time
 from collections.abc import Sequence
 
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay_common.keys import Caller
 from kvrelay_coordinator.core.cluster.workers import Claim, WorkerView
 from kvrelay_coordinator.core.placement.queue import Queue
 from kvrelay_coordinator.observe.observer import MAX_REQUESTS, Observer
@@ -28,11 +29,13 @@ def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[C
     }
 
 
-def describe(status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Queue, observer: Observer) -> Json:
-    """The page's data."""
+def describe(
+    status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Queue, observer: Observer, caller: Caller
+) -> Json:
+    """The page's data. `status` and `views` are what the caller may see."""
     now_s, metrics = time.monotonic(), observer.metrics
     # The oldest are the ones at work; the rest wait behind them.
-    running = itertools.islice(observer.running, MAX_REQUESTS)
+    running = itertools.islice(observer.running_for(caller), MAX_REQUESTS)
     unstarted = {placement.decode_claim for placement in queue.prefilling}
     return {
         "uptime_s": now_s - observer.started_s,
@@ -47,5 +50,8 @@ def describe(status: pb.GetStatusResponse, views: Sequence[WorkerView], queue: Q
             {"sender": one.prefill_worker, "receiver": one.decode_worker, "differences": list(one.differences)}
             for one in status.mismatches
         ],
-        "requests": [*observer.recent, *(describe_request(one, one.summary(now_s), now_s) for one in running)],
+        "requests": [
+            *observer.recent_for(caller),
+            *(describe_request(one, one.summary(now_s), now_s) for one in running),
+        ],
     }

@@ -1,8 +1,9 @@
-"""A coordinator's Prometheus metrics. Labels come from fixed lists and from workers, never from a client."""
+"""A coordinator's Prometheus metrics. Labels come from fixed lists, workers and the keys file, never from a client."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from kvrelay import errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.faults import Reason
+from kvrelay_common.keys import NO_KEY, Key
 from kvrelay_common.metrics import WAIT_BUCKETS_S, Flow, counter, gauge, new_registry
 from kvrelay_coordinator.core.lifecycle.timeline import PHASES
 from kvrelay_coordinator.observe.record import OK, Record
@@ -22,7 +24,9 @@ _ERRORS = (
     errors.RequestTooLargeError,
     errors.ModelNotFoundError,
     errors.OverloadedError,
+    errors.RateLimitError,
     errors.UnavailableError,
+    errors.ModelLoadError,
     errors.AttemptsExhaustedError,
     errors.KvrelayError,
 )
@@ -43,6 +47,17 @@ _WORKER_GAUGES = {
     "cells": ("kvrelay_fleet_cells", "A worker's pool, in tokens."),
     "cells_used": ("kvrelay_fleet_cells_used", "How much of it is reserved."),
 }
+
+
+class Refusal(StrEnum):
+    """Why a call was turned away, although nothing was wrong with it."""
+
+    INVALID_API_KEY = auto()
+    PERMISSION_DENIED = auto()
+    MODEL = auto()
+    MAX_RUNNING = auto()
+    TOKENS_PER_MINUTE = auto()
+    OVERLOADED = auto()
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,17 @@ class Metrics:
         self._duration = histogram("kvrelay_request_seconds", "The whole of a request that succeeded.")
         self._requests = Counter("kvrelay_requests", "Requests that ended.", ["model", "outcome"], registry=registry)
         self._totals = {field: Counter(*named, ["model"], registry=registry) for field, named in _TOTALS.items()}
+        self._key_requests = Counter(
+            "kvrelay_key_requests", "Requests that ended.", ["key", "model", "outcome"], registry=registry
+        )
+        self._key_tokens = Counter(
+            "kvrelay_key_tokens", "Tokens of the requests that ended.", ["key", "model", "kind"], registry=registry
+        )
+        self._refusals = Counter(
+            "kvrelay_refusals", "Calls that were turned away.", ["key", "reason"], registry=registry
+        )
+        for reason in Refusal:
+            self._refusals.labels(NO_KEY.name, reason)
         self._meters: dict[str, Meters] = {}
         self._start_outcomes("")
         # For the live page.
@@ -96,9 +122,22 @@ class Metrics:
     def generated_tokens(self) -> int:
         return sum(meters.produced.tokens for meters in self._meters.values())
 
+    def refused(self, key: Key, reason: Refusal) -> None:
+        self._refusals.labels(key.name, reason).inc()
+
+    def _count_for_key(self, record: Record) -> None:
+        name = record.key.name
+        self._key_requests.labels(name, record.model, record.outcome).inc()
+        if record.tracers:
+            for kind, n_tokens in record.used_tokens().items():
+                self._key_tokens.labels(name, record.model, kind).inc(n_tokens)
+        if record.outcome == errors.OverloadedError.code:
+            self.refused(record.key, Refusal.OVERLOADED)
+
     def ended(self, record: Record, total_s: float) -> None:
         model = record.model
         self._requests.labels(model, record.outcome).inc()
+        self._count_for_key(record)
         self.totals[record.outcome if record.outcome in (OK, errors.CancelledError.code) else "failed"] += 1
         if record.outcome == OK:
             self._duration.labels(model).observe(total_s)

@@ -7,22 +7,25 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay.errors import InvalidRequestError, KvrelayError
+from kvrelay.errors import InvalidRequestError, KvrelayError, ModelNotFoundError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
+from kvrelay_common.keys import Key
 from kvrelay_common.logs import fields
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.cluster.catalog import Binding, Task, names_of
+from kvrelay_coordinator.core.cluster.catalog import Binding, Task, list_models, names_of
 from kvrelay_coordinator.core.lifecycle.attempt import Abort
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
 from kvrelay_coordinator.core.placement.tickets import Placement
 from kvrelay_coordinator.fleet.fleet import Fleet
-from kvrelay_coordinator.observe.metrics import Metrics
+from kvrelay_coordinator.observe.metrics import Metrics, Refusal
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.observe.rows import public_detail
 from kvrelay_coordinator.requests.dispatcher import Dispatcher
 from kvrelay_coordinator.requests.preparer import Preparer
+from kvrelay_coordinator.requests.teams import sight
+from kvrelay_coordinator.requests.teams.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +56,26 @@ class Services:
     dispatcher: Dispatcher
     preparer: Preparer
     metrics: Metrics
+    quotas: Quotas
     counters: Counters = field(default_factory=Counters)
+
+    def own_name(self, key: Key, model: str) -> str | None:
+        """As `sight.own_name`, and counts a refusal."""
+        if key.models is None:
+            return model
+        try:
+            return sight.own_name(key, model, list_models(self.fleet.views), self.fleet.catalog)
+        except ModelNotFoundError:
+            self.metrics.refused(key, Refusal.MODEL)
+            raise
+
+    async def bind(self, key: Key, model: str, weights: str = "", task: Task | None = None) -> Binding:
+        """Waits for a worker of the model that a client's name means for its key. Every request is bound here."""
+        name = await self.preparer.wait_for(lambda: self.own_name(key, model))
+        binding = await self.preparer.wait_for(lambda: self.fleet.catalog.bind(name, weights, task), name)
+        if not sight.may_use(key, binding.model):  # its own has left meanwhile, and the catalog has guessed
+            raise sight.no_such_model(key, model)
+        return binding
 
 
 class Request(ABC):
@@ -74,16 +96,28 @@ class Request(ABC):
         self.services, self.record, self.model = services, record, model
 
     @abstractmethod
-    async def prepare(self) -> Sequence["Job"]:
+    async def make_jobs(self) -> Sequence["Job"]:
         """Binds the request to a model's weights, has its input tokenized, and makes its jobs."""
+
+    def one_for_each_prompt(self, jobs: Sequence["Job"]) -> Sequence["Job"]:
+        """The jobs whose prompts add up to the request's."""
+        return jobs
+
+    async def prepare(self) -> Sequence["Job"]:
+        """Makes the jobs, and charges their prompts to the key. The tokens of a resumed answer count as its prompt."""
+        jobs = await self.make_jobs()
+        counted = self.one_for_each_prompt(jobs)
+        n_tokens = sum(job.tracer.trace.prompt_tokens for job in counted) + sum(job.accepted_tokens for job in jobs)
+        self.services.quotas.charge(self.record, n_tokens, is_resumed=self.is_resumed)
+        self.record.prompt_jobs = [job.index for job in counted]
+        return jobs
 
     def fail(self, error: KvrelayError) -> None:
         self.error = self.error or error
 
     async def bind(self, model: str, weights: str = "") -> Binding:
         """Waits for a worker of the model. Raises InvalidRequestError if none of them does this kind of work."""
-        catalog = self.services.fleet.catalog
-        binding = await self.services.preparer.wait_for(lambda: catalog.bind(model, weights, self.task), model)
+        binding = await self.services.bind(self.record.key, model, weights, self.task)
         self.record.model = binding.model
         if (task := Task.of(binding.pooling)) is not self.task:
             raise InvalidRequestError(f"{binding.model} {task}, and {_REFUSALS[self.task]}", field="model")
@@ -91,7 +125,7 @@ class Request(ABC):
 
     def name_model(self) -> None:
         """For a request that ends unbound: gives its record the model that it must have meant, if there is one."""
-        served = {view.model for view in self.services.fleet.views if view.model}
+        served = {view.model for view in sight.own_workers(self.record.key, self.services.fleet.views) if view.model}
         meant = {model for model in served if self.model in names_of(model)} or served
         if not self.record.model and len(meant) == 1:
             self.record.model = meant.pop()
@@ -102,7 +136,7 @@ class Job(ABC):
 
     def __init__(self, owner: Request, index: int, demand: Demand) -> None:
         self.services, self.request_id = owner.services, owner.record.request_id
-        self.index, self.demand = index, demand
+        self.index, self.demand, self._labels = index, demand, owner.record.labels
         self.tracer = Tracer(demand.prompt.n_tokens, owner.record.timeline)
 
     @property
@@ -144,5 +178,5 @@ class Job(ABC):
         self.services.counters.fallbacks[fault.reason] += 1
         told = Fault(fault.reason, public_detail(fault.reason, fault.detail))
         level = logging.INFO if fault.reason in _ROUTINE else logging.WARNING
-        message, extra = "request %s, choice %d, worker %s: %s", fields(fallback=fault.reason)
+        message, extra = "request %s, choice %d, worker %s: %s", fields(fallback=fault.reason, **self._labels)
         log.log(level, message, self.request_id, self.index, worker or "none", told, extra=extra)

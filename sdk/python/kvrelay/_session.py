@@ -15,6 +15,7 @@ from kvrelay.errors import (
     CancelledError,
     DeadlineExceededError,
     KvrelayError,
+    RateLimitError,
     TransferInterruptedError,
     UnavailableError,
     from_rpc_error,
@@ -22,7 +23,7 @@ from kvrelay.errors import (
 )
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
+from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub, RequestServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _MAX_INTERRUPTIONS = 6
@@ -49,6 +50,12 @@ def split_addresses(address: str | Sequence[str]) -> list[str]:
     return addresses
 
 
+def _stub(channel: Any) -> SimpleNamespace:
+    """The methods of all a coordinator's services."""
+    stubs = InferenceServiceStub(channel), OperatorServiceStub(channel), RequestServiceStub(channel)
+    return SimpleNamespace(**{name: method for stub in stubs for name, method in vars(stub).items()})
+
+
 class Coordinators:
     """A client's channels, one for each coordinator."""
 
@@ -62,10 +69,7 @@ class Coordinators:
         else:
             self.names = split_addresses(address)
             channels = self.owned = [credentials.open(api, name, CHANNEL_OPTIONS) for name in self.names]
-        self.stubs = [
-            SimpleNamespace(**vars(InferenceServiceStub(channel)), **vars(OperatorServiceStub(channel)))
-            for channel in channels
-        ]
+        self.stubs = [_stub(channel) for channel in channels]
         self.connect_s, self.resume_s, self.tls = connect_s, resume_s, credentials.tls
         # The one that answered last.
         self.preferred = 0
@@ -85,6 +89,8 @@ class Redial:
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._patience_s = coordinators.connect_s
         self._failing_since_s, self._failures, self._interruptions = 0.0, 0, 0
+        # How long it may still wait for its key's limits. Only a stream that has begun waits.
+        self._limit_patience_s = 0.0
 
     @property
     def stub(self) -> Any:
@@ -97,11 +103,15 @@ class Redial:
     def connected(self) -> None:
         self._coordinators.preferred = self._index
         self._patience_s, self._failures = self._coordinators.resume_s, 0
+        self._limit_patience_s = self._coordinators.resume_s
 
     def failed(self, error: grpc.RpcError) -> float:
         """Returns how long to pause before the next try, or raises the typed error."""
         if not is_transport_error(error):
             typed = from_rpc_error(error)
+            if isinstance(typed, RateLimitError) and 0 < typed.retry_after_s <= self._limit_patience_s:
+                self._limit_patience_s -= typed.retry_after_s
+                return typed.retry_after_s if self.timeout_s is None else min(typed.retry_after_s, self.timeout_s)
             # When a write crosses the server's refusal, grpc.aio reports this in place of the refusal.
             status_lost = error.code() is grpc.StatusCode.INTERNAL and error.details() == "Internal error from Core"
             self._interruptions += 1

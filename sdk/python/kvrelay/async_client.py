@@ -207,6 +207,14 @@ class AsyncClient:
     async def undrain(self, worker: str, *, timeout: float | None = None) -> None:
         await self._ask("Undrain", opb.UndrainRequest(worker=worker), timeout)
 
+    async def requests(self, *, timeout: float | None = None) -> list[types.RequestInfo]:
+        response = await self._ask("ListRequests", opb.ListRequestsRequest(), timeout)
+        return [_responses.convert(types.RequestInfo, request) for request in response.requests]
+
+    async def cancel_request(self, request_id: str, *, timeout: float | None = None) -> list[types.RequestInfo]:
+        response = await self._ask("CancelRequest", opb.CancelRequestRequest(id=request_id), timeout)
+        return [_responses.convert(types.RequestInfo, request) for request in response.requests]
+
     async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         return await self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)
 

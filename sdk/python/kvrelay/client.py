@@ -221,6 +221,16 @@ class Client:
     def undrain(self, worker: str, *, timeout: float | None = None) -> None:
         self._ask("Undrain", opb.UndrainRequest(worker=worker), timeout)
 
+    def requests(self, *, timeout: float | None = None) -> list[types.RequestInfo]:
+        """The requests that run or wait at one coordinator: all with the cluster token, and with a key its own."""
+        response = self._ask("ListRequests", opb.ListRequestsRequest(), timeout)
+        return [_responses.convert(types.RequestInfo, request) for request in response.requests]
+
+    def cancel_request(self, request_id: str, *, timeout: float | None = None) -> list[types.RequestInfo]:
+        """Cancels the requests that have this id or x-request-id at one coordinator, and returns them."""
+        response = self._ask("CancelRequest", opb.CancelRequestRequest(id=request_id), timeout)
+        return [_responses.convert(types.RequestInfo, request) for request in response.requests]
+
     def _ask(self, method: str, request: object, timeout: float | None) -> Any:
         return self._call(lambda redial: getattr(redial.stub, method)(request, timeout=redial.timeout_s), timeout)
 

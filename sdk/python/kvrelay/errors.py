@@ -92,6 +92,19 @@ class OverloadedError(KvrelayError):
     http_status = 429
 
 
+class RateLimitError(OverloadedError):
+    """The API key is at one of its limits.
+
+    `retry_after_s` is how long to wait. It is zero for a request that is too large for the key at any time.
+    """
+
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, *, field: str = "", retry_after_s: float = 0.0) -> None:
+        super().__init__(message, field=field)
+        self.retry_after_s = retry_after_s
+
+
 class UnavailableError(KvrelayError):
     """No coordinator answers, or no worker could take the request in time."""
 
@@ -104,6 +117,12 @@ class TransferInterruptedError(UnavailableError):
     """A worker gave up saving or loading state, through no fault of the request. The SDK tries again by itself."""
 
     code = "transfer_interrupted"
+
+
+class ModelLoadError(UnavailableError):
+    """A host could not load the model. It is not tried again until its files change, or an operator asks."""
+
+    code = "model_load_failed"
 
 
 class AttemptsExhaustedError(KvrelayError):
@@ -153,9 +172,8 @@ _GENERAL = (
     CancelledError,
 )
 _BY_STATUS = {kind.grpc_status: kind for kind in _GENERAL}
-_BY_CODE = {
-    kind.code: kind for kind in (*_GENERAL, IncompatibleStateError, RequestTooLargeError, TransferInterruptedError)
-}
+_SPECIFIC = (IncompatibleStateError, ModelLoadError, RequestTooLargeError, TransferInterruptedError)
+_BY_CODE = {kind.code: kind for kind in (*_GENERAL, *_SPECIFIC)}
 
 
 def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
@@ -164,6 +182,8 @@ def to_rpc_status(error: KvrelayError) -> tuple[grpc.StatusCode, str, tuple[tupl
     detail = pb.Error(code=error.code, message=message, field=error.field[:200])
     if isinstance(error, ContextLengthError):
         detail.prompt_tokens, detail.context_tokens = error.prompt_tokens, error.context_tokens
+    if isinstance(error, RateLimitError):
+        detail.retry_after_s = error.retry_after_s
     return error.grpc_status, message, ((_DETAIL_KEY, detail.SerializeToString()),)
 
 
@@ -186,6 +206,8 @@ def from_rpc_error(error: grpc.RpcError) -> KvrelayError:
         if detail.code == ContextLengthError.code:
             sizes = {"prompt_tokens": detail.prompt_tokens, "context_tokens": detail.context_tokens}
             return ContextLengthError(detail.message, field=detail.field, **sizes)
+        if detail.code == RateLimitError.code:
+            return RateLimitError(detail.message, field=detail.field, retry_after_s=detail.retry_after_s)
         return _BY_CODE.get(detail.code, KvrelayError)(detail.message, field=detail.field)
     details = error.details() or error.code().name
     # gRPC reports an oversized message with the status that also means a full queue.

@@ -343,6 +343,23 @@ class Status:
 
 
 @dataclass(frozen=True)
+class RequestInfo:
+    """A request that runs or waits. proto/kvrelay/v1/operator.proto defines its fields."""
+
+    id: str
+    client_request_id: str
+    key: str
+    model: str
+    api: str
+    phase: str
+    priority: int
+    prompt_tokens: int
+    generated_tokens: int
+    age_s: float
+    workers: list[str]
+
+
+@dataclass(frozen=True)
 class StateInfo:
     """What a state file holds."""
 

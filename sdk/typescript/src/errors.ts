@@ -63,7 +63,14 @@ export class ModelNotFoundError extends KvrelayError {
 
 /** The coordinator's queue is full. Try again shortly. */
 export class OverloadedError extends KvrelayError {
-  static override readonly code = "overloaded";
+  static override readonly code: string = "overloaded";
+}
+
+/** The API key is at one of its limits. */
+export class RateLimitError extends OverloadedError {
+  static override readonly code = "rate_limit_exceeded";
+  /** How long to wait. Zero for a request that is too large for the key at any time. */
+  retryAfterMs = 0;
 }
 
 /** No coordinator answers, or no worker could take the request in time. */
@@ -74,6 +81,11 @@ export class UnavailableError extends KvrelayError {
 /** A worker gave up saving or loading state, through no fault of the request. */
 export class TransferInterruptedError extends UnavailableError {
   static override readonly code = "transfer_interrupted";
+}
+
+/** A host could not load the model. It is not tried again until its files change, or an operator asks. */
+export class ModelLoadError extends UnavailableError {
+  static override readonly code = "model_load_failed";
 }
 
 /** Attempt after attempt failed. The request itself may be the cause, so think before sending it again. */
@@ -102,7 +114,14 @@ const BY_STATUS = new Map<status, typeof KvrelayError>([
   [status.DEADLINE_EXCEEDED, DeadlineExceededError],
   [status.CANCELLED, CancelledError],
 ]);
-const SPECIFIC = [ContextLengthError, IncompatibleStateError, RequestTooLargeError, TransferInterruptedError];
+const SPECIFIC = [
+  ContextLengthError,
+  IncompatibleStateError,
+  ModelLoadError,
+  RateLimitError,
+  RequestTooLargeError,
+  TransferInterruptedError,
+];
 const BY_CODE = new Map([...BY_STATUS.values(), ...SPECIFIC].map((kind) => [kind.code, kind]));
 
 function detailOf(failure: StatusObject) {
@@ -126,6 +145,7 @@ export function fromStatus(failure: StatusObject): KvrelayError {
     // A newer server's code is kept, in the class of its status.
     const { code, field, promptTokens, contextTokens } = detail;
     const error = new (BY_CODE.get(code) ?? general)(detail.message, { code, field });
+    if (error instanceof RateLimitError) error.retryAfterMs = Math.ceil(1000 * detail.retryAfterS);
     return error instanceof ContextLengthError ? Object.assign(error, { promptTokens, contextTokens }) : error;
   }
   // gRPC reports an oversized message with the status that also means a full queue.

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import type { DescMessage, MessageShape } from "@bufbuild/protobuf";
 
 import { CallFailure, type Coordinators, type Method } from "./coordinators.js";
-import { CancelledError, DeadlineExceededError, fromStatus, isTransportFailure } from "./errors.js";
+import { CancelledError, DeadlineExceededError, fromStatus, isTransportFailure, RateLimitError } from "./errors.js";
 import { duration } from "./fields.js";
 import type { CallOptions } from "./options.js";
 
@@ -18,6 +18,8 @@ export class Redial {
   #patienceMs: number;
   #failures = 0;
   #failingSinceMs = 0;
+  /** How long it may still wait for its key's limits. Only a stream that has begun waits. */
+  #limitPatienceMs = 0;
 
   constructor(coordinators: Coordinators, options: CallOptions) {
     this.#coordinators = coordinators;
@@ -76,13 +78,19 @@ export class Redial {
 
   #connected(): void {
     this.#coordinators.preferred = this.#index;
-    this.#patienceMs = this.#coordinators.resumeMs;
+    this.#patienceMs = this.#limitPatienceMs = this.#coordinators.resumeMs;
     this.#failures = 0;
   }
 
   /** Returns how long to pause before the next try, or throws the typed error. */
   #failed({ status }: CallFailure): number {
-    if (!isTransportFailure(status)) throw fromStatus(status);
+    if (!isTransportFailure(status)) {
+      const error = fromStatus(status);
+      const waitMs = error instanceof RateLimitError ? error.retryAfterMs : 0;
+      if (!waitMs || waitMs > this.#limitPatienceMs) throw error;
+      this.#limitPatienceMs -= waitMs;
+      return Math.min(waitMs, this.#leftMs);
+    }
     const { addresses } = this.#coordinators;
     if (this.#failures++ === 0) this.#failingSinceMs = performance.now();
     this.#index = (this.#index + 1) % addresses.length;

@@ -1,8 +1,16 @@
 """Errors in OpenAI's shape, and in Anthropic's or llama-server's on their routes."""
 
+import math
 from typing import Any
 
-from kvrelay.errors import AttemptsExhaustedError, ContextLengthError, InvalidRequestError, KvrelayError
+from kvrelay.errors import (
+    AttemptsExhaustedError,
+    ContextLengthError,
+    InvalidRequestError,
+    KvrelayError,
+    ModelLoadError,
+    RateLimitError,
+)
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -71,4 +79,10 @@ def headers(error: KvrelayError) -> dict[str, str]:
     if isinstance(error, AttemptsExhaustedError):
         # OpenAI's SDKs repeat a 500 unless told not to, and this request may be what kills the workers.
         return {"x-should-retry": "false"}
+    if isinstance(error, ModelLoadError):
+        return {"x-should-retry": "false"}
+    if isinstance(error, RateLimitError):
+        wait_s = error.retry_after_s
+        more = {"retry-after-ms": str(math.ceil(wait_s * 1000))} if wait_s else {"x-should-retry": "false"}
+        return {"retry-after": str(max(math.ceil(wait_s), 1)), **more}
     return {"retry-after": "1"} if error.http_status in (429, 503) else {}

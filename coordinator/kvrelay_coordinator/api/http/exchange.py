@@ -18,6 +18,7 @@ from kvrelay_common.tracebacks import forget_frames
 from kvrelay_coordinator.api.http import errors
 from kvrelay_coordinator.api.http.body import Upload, Uploads
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.observe.record import REQUEST_ID_HEADER, client_request_id
 
 log = logging.getLogger(__name__)
 
@@ -85,15 +86,18 @@ class Exchange:
         self._running = self._spoke = False
         self._stream: Stream | None = None
         self._request_id = ""
+        # Gives more headers for the response, whatever its status, at the moment when it starts.
+        self.late_headers: Callable[[], Mapping[str, str]] = dict
 
     def name(self, request_id: str) -> None:
         """Puts the request's id into the response's headers, whatever its status."""
         self._request_id = request_id
 
-    @property
-    def _id_headers(self) -> list[tuple[bytes, bytes]]:
-        """OpenAI's SDKs read the first, and Anthropic's the second."""
-        return [(name, self._request_id.encode()) for name in (b"x-request-id", b"request-id") if self._request_id]
+    def _own_headers(self) -> list[tuple[bytes, bytes]]:
+        """OpenAI's SDKs read the first id, which is the client's own if it sent one, and Anthropic's the second."""
+        given = client_request_id(self.request.headers.items())
+        headers = {REQUEST_ID_HEADER: given or self._request_id, "request-id": self._request_id, **self.late_headers()}
+        return [(name.encode(), value.encode()) for name, value in headers.items() if value]
 
     async def run(self, handler: "Handler") -> None:
         try:
@@ -107,7 +111,7 @@ class Exchange:
         if response is None:
             await self._send({"type": "http.response.body", "body": b""})
         else:
-            response.raw_headers += self._id_headers
+            response.raw_headers += self._own_headers()
             await response(self.request.scope, self.request.receive, self._send)
 
     async def _handle(self, handler: "Handler") -> Response | None:
@@ -150,7 +154,7 @@ class Exchange:
         return self._stream is not None
 
     async def stream(self, stream: Stream) -> None:
-        headers = [*_STREAM_HEADERS, *self._id_headers]
+        headers = [*_STREAM_HEADERS, *self._own_headers()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._stream = stream
         self._helpers.append(asyncio.create_task(self._ping(stream)))

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrelay.errors import PermissionDeniedError
-from kvrelay_coordinator.api.http import page
+from kvrelay_coordinator.api.http import page, rate_limits
 from kvrelay_coordinator.api.http.exchange import error_response
 
 _EVERYONE, _OWN_PAGE_ONLY = "*", "localhost"
@@ -33,7 +33,14 @@ class CheckOrigin:
             allow_methods=("GET", "POST", "DELETE", "OPTIONS"),
             allow_headers=["*"],
             allow_credentials=True,
-            expose_headers=("x-request-id", "request-id", "retry-after", "x-should-retry"),
+            expose_headers=(
+                "x-request-id",
+                "request-id",
+                "retry-after",
+                "retry-after-ms",
+                "x-should-retry",
+                *rate_limits.HEADERS,
+            ),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -83,8 +83,7 @@ def check_request(request: pb.GenerateRequest) -> None:
         raise InvalidRequestError(
             f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_CHARACTERS} characters", field="stop"
         )
-    if len(request.cache_salt) > MAX_SALT_CHARACTERS:
-        raise InvalidRequestError(f"cache_salt has more than {MAX_SALT_CHARACTERS} characters", field="cache_salt")
+    check_salt(request.cache_salt)
     if request.HasField("resume"):
         started = request.resume.started
         if not (started.weights and started.request_id.isalnum() and len(started.request_id) <= 64):
@@ -92,6 +91,11 @@ def check_request(request: pb.GenerateRequest) -> None:
         if not all(map(math.isfinite, request.resume.mirostat_mu.values())):
             raise InvalidRequestError("resume has a mirostat_mu that is not finite", field="resume")
     check_sampling(request.sampling)
+
+
+def check_salt(cache_salt: str) -> None:
+    if len(cache_salt) > MAX_SALT_CHARACTERS:
+        raise InvalidRequestError(f"cache_salt has more than {MAX_SALT_CHARACTERS} characters", field="cache_salt")
 
 
 def check_sampling(sampling: pb.Sampling) -> None:

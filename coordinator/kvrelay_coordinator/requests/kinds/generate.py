@@ -26,6 +26,7 @@ from kvrelay_coordinator.requests.job import Job, Request, Services
 from kvrelay_coordinator.requests.outbox import Outbox
 from kvrelay_coordinator.requests.pacer import Pacer
 from kvrelay_coordinator.requests.preparer import Prepared
+from kvrelay_coordinator.requests.teams import sight
 
 
 class _DrivenChoice(Choice):
@@ -75,7 +76,7 @@ class Generate(Request):
             pacer.flush()
         self.outbox.fail(error)
 
-    async def prepare(self) -> Sequence[Job]:
+    async def make_jobs(self) -> Sequence[Job]:
         request, started, config = self._request, self.started, self.services.config
         binding = await self._bind()
         started.model, started.weights = binding.model, binding.weights
@@ -100,6 +101,9 @@ class Generate(Request):
         self._pacers = [choice.pacer for choice in choices]
         return choices
 
+    def one_for_each_prompt(self, jobs: Sequence[Job]) -> Sequence[Job]:
+        return list({job.index // self._n: job for job in reversed(jobs)}.values())
+
     def _seed(self) -> int:
         if self.is_resumed:
             return self._request.resume.started.seed
@@ -110,7 +114,10 @@ class Generate(Request):
         request, weights = self._request, self._request.resume.started.weights
         if not (request.decode_worker or request.prefill_worker):
             return await self.bind(self.model, weights)
-        named = await self.services.preparer.wait_for(lambda: catalog.named_workers(request, self.services.fleet.views))
+        key, fleet = self.record.key, self.services.fleet
+        named = await self.services.preparer.wait_for(
+            lambda: catalog.named_workers(request, sight.own_workers(key, fleet.views))
+        )
         return await self.bind(named.model, weights or named.weights)
 
     def _demand(self, binding: Binding, prompt: pb.Prompt, prepared: Prepared, window: Window | None) -> Demand:

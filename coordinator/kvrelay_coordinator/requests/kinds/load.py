@@ -49,7 +49,7 @@ class Load(Request):
         super().__init__(services, record, first.header.model)
         self._header, self._records, self.response = first.header, records, pb.LoadStateResponse()
 
-    async def prepare(self) -> Sequence[Job]:
+    async def make_jobs(self) -> Sequence[Job]:
         header, views = self._header, self.services.fleet.views
         await self.services.preparer.wait_for(lambda: any(view.ready for view in views) or None)
         fingerprint = fingerprint_digest(header.fingerprint)

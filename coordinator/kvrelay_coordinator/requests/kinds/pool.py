@@ -91,7 +91,7 @@ class _Pool(Request):
     def take(self, index: int, vector: Vector) -> None:
         """Puts what a worker gave for one input into the response."""
 
-    async def prepare(self) -> Sequence[Job]:
+    async def make_jobs(self) -> Sequence[Job]:
         binding = await self.bind(self.model)
         n_workers = max(sum(view.ready and binding.covers(view) for view in self.services.fleet.views), 1)
         inputs = await self._tokenize(binding, n_workers)

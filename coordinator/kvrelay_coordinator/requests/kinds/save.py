@@ -29,13 +29,20 @@ class Save(Request):
         self._request, self._write = pb.GenerateRequest(prompts=[request.prompt], cache_salt=request.cache_salt), write
         validation.check_request(self._request)
 
-    async def prepare(self) -> Sequence[Job]:
+    async def make_jobs(self) -> Sequence[Job]:
         binding, (prompt,) = await self.bind(self.model), self._request.prompts
         asked = wpb.PrepareRequest(prompt=prompt, context_tokens=binding.context_tokens)
         prepared = await self.services.preparer.prepare(binding, asked)
         keys = PromptKeys(prepared.response.tokens, self._request.cache_salt)
         validation.token_budget(self._request, prompt, keys.n_tokens, binding.context_tokens)
-        demand = Demand(binding, keys, projector=prepared.projector, may_hand_off=False, caller=self.record.caller)
+        demand = Demand(
+            binding,
+            keys,
+            projector=prepared.projector,
+            may_hand_off=False,
+            priority=self.priority,
+            caller=self.record.caller,
+        )
         check_servable(demand, self.services.fleet.views)
         return [_Saving(self, demand, prepared, self._write)]
 

@@ -24,31 +24,43 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/operator.proto\x12\nkvrelay.v1\"/\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07grace_s\x18\x02 \x01(\x01\".\n\rDrainResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05moved\x18\x02 \x01(\r\" \n\x0eUndrainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"!\n\x0fUndrainResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x11\n\x0fIdentifyRequest\"4\n\x10IdentifyResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\"\x1f\n\x0cProbeRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"^\n\rProbeResponse\x12/\n\x07reached\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.IdentifyResponseH\x00\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x42\t\n\x07outcome2\x93\x01\n\x0fOperatorService\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponse\x12\x42\n\x07Undrain\x12\x1a.kvrelay.v1.UndrainRequest\x1a\x1b.kvrelay.v1.UndrainResponse2\x92\x01\n\x0bLinkService\x12\x45\n\x08Identify\x12\x1b.kvrelay.v1.IdentifyRequest\x1a\x1c.kvrelay.v1.IdentifyResponse\x12<\n\x05Probe\x12\x18.kvrelay.v1.ProbeRequest\x1a\x19.kvrelay.v1.ProbeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/operator.proto\x12\nkvrelay.v1\"\x15\n\x13ListRequestsRequest\"A\n\x14ListRequestsResponse\x12)\n\x08requests\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\"\"\n\x14\x43\x61ncelRequestRequest\x12\n\n\x02id\x18\x01 \x01(\t\"B\n\x15\x43\x61ncelRequestResponse\x12)\n\x08requests\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.RequestInfo\"\xcf\x01\n\x0bRequestInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x19\n\x11\x63lient_request_id\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0b\n\x03\x61pi\x18\x05 \x01(\t\x12\r\n\x05phase\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x15\n\rprompt_tokens\x18\x08 \x01(\x04\x12\x18\n\x10generated_tokens\x18\t \x01(\x04\x12\r\n\x05\x61ge_s\x18\n \x01(\x01\x12\x0f\n\x07workers\x18\x0b \x03(\t\"/\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07grace_s\x18\x02 \x01(\x01\".\n\rDrainResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05moved\x18\x02 \x01(\r\" \n\x0eUndrainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"!\n\x0fUndrainResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x11\n\x0fIdentifyRequest\"4\n\x10IdentifyResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\"\x1f\n\x0cProbeRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"^\n\rProbeResponse\x12/\n\x07reached\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.IdentifyResponseH\x00\x12\x11\n\x07\x66\x61ilure\x18\x02 \x01(\tH\x00\x42\t\n\x07outcome2\x93\x01\n\x0fOperatorService\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponse\x12\x42\n\x07Undrain\x12\x1a.kvrelay.v1.UndrainRequest\x1a\x1b.kvrelay.v1.UndrainResponse2\x92\x01\n\x0bLinkService\x12\x45\n\x08Identify\x12\x1b.kvrelay.v1.IdentifyRequest\x1a\x1c.kvrelay.v1.IdentifyResponse\x12<\n\x05Probe\x12\x18.kvrelay.v1.ProbeRequest\x1a\x19.kvrelay.v1.ProbeResponse2\xb9\x01\n\x0eRequestService\x12Q\n\x0cListRequests\x12\x1f.kvrelay.v1.ListRequestsRequest\x1a .kvrelay.v1.ListRequestsResponse\x12T\n\rCancelRequest\x12 .kvrelay.v1.CancelRequestRequest\x1a!.kvrelay.v1.CancelRequestResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.operator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DRAINREQUEST']._serialized_start=41
-  _globals['_DRAINREQUEST']._serialized_end=88
-  _globals['_DRAINRESPONSE']._serialized_start=90
-  _globals['_DRAINRESPONSE']._serialized_end=136
-  _globals['_UNDRAINREQUEST']._serialized_start=138
-  _globals['_UNDRAINREQUEST']._serialized_end=170
-  _globals['_UNDRAINRESPONSE']._serialized_start=172
-  _globals['_UNDRAINRESPONSE']._serialized_end=205
-  _globals['_IDENTIFYREQUEST']._serialized_start=207
-  _globals['_IDENTIFYREQUEST']._serialized_end=224
-  _globals['_IDENTIFYRESPONSE']._serialized_start=226
-  _globals['_IDENTIFYRESPONSE']._serialized_end=278
-  _globals['_PROBEREQUEST']._serialized_start=280
-  _globals['_PROBEREQUEST']._serialized_end=311
-  _globals['_PROBERESPONSE']._serialized_start=313
-  _globals['_PROBERESPONSE']._serialized_end=407
-  _globals['_OPERATORSERVICE']._serialized_start=410
-  _globals['_OPERATORSERVICE']._serialized_end=557
-  _globals['_LINKSERVICE']._serialized_start=560
-  _globals['_LINKSERVICE']._serialized_end=706
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=41
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=62
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=64
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=129
+  _globals['_CANCELREQUESTREQUEST']._serialized_start=131
+  _globals['_CANCELREQUESTREQUEST']._serialized_end=165
+  _globals['_CANCELREQUESTRESPONSE']._serialized_start=167
+  _globals['_CANCELREQUESTRESPONSE']._serialized_end=233
+  _globals['_REQUESTINFO']._serialized_start=236
+  _globals['_REQUESTINFO']._serialized_end=443
+  _globals['_DRAINREQUEST']._serialized_start=445
+  _globals['_DRAINREQUEST']._serialized_end=492
+  _globals['_DRAINRESPONSE']._serialized_start=494
+  _globals['_DRAINRESPONSE']._serialized_end=540
+  _globals['_UNDRAINREQUEST']._serialized_start=542
+  _globals['_UNDRAINREQUEST']._serialized_end=574
+  _globals['_UNDRAINRESPONSE']._serialized_start=576
+  _globals['_UNDRAINRESPONSE']._serialized_end=609
+  _globals['_IDENTIFYREQUEST']._serialized_start=611
+  _globals['_IDENTIFYREQUEST']._serialized_end=628
+  _globals['_IDENTIFYRESPONSE']._serialized_start=630
+  _globals['_IDENTIFYRESPONSE']._serialized_end=682
+  _globals['_PROBEREQUEST']._serialized_start=684
+  _globals['_PROBEREQUEST']._serialized_end=715
+  _globals['_PROBERESPONSE']._serialized_start=717
+  _globals['_PROBERESPONSE']._serialized_end=811
+  _globals['_OPERATORSERVICE']._serialized_start=814
+  _globals['_OPERATORSERVICE']._serialized_end=961
+  _globals['_LINKSERVICE']._serialized_start=964
+  _globals['_LINKSERVICE']._serialized_end=1110
+  _globals['_REQUESTSERVICE']._serialized_start=1113
+  _globals['_REQUESTSERVICE']._serialized_end=1298
 # @@protoc_insertion_point(module_scope)

@@ -264,3 +264,122 @@ class LinkService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class RequestServiceStub(object):
+    """Served by a coordinator, for its own requests. The cluster's credential reaches them all, and an API key its own.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListRequests = channel.unary_unary(
+                '/kvrelay.v1.RequestService/ListRequests',
+                request_serializer=kvrelay_dot_v1_dot_operator__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_operator__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.CancelRequest = channel.unary_unary(
+                '/kvrelay.v1.RequestService/CancelRequest',
+                request_serializer=kvrelay_dot_v1_dot_operator__pb2.CancelRequestRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_operator__pb2.CancelRequestResponse.FromString,
+                _registered_method=True)
+
+
+class RequestServiceServicer(object):
+    """Served by a coordinator, for its own requests. The cluster's credential reaches them all, and an API key its own.
+    """
+
+    def ListRequests(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRequest(self, request, context):
+        """Ends the requests that have an id, with the error "cancelled" for their clients. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RequestServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvrelay_dot_v1_dot_operator__pb2.ListRequestsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_operator__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'CancelRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRequest,
+                    request_deserializer=kvrelay_dot_v1_dot_operator__pb2.CancelRequestRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_operator__pb2.CancelRequestResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.RequestService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.RequestService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class RequestService(object):
+    """Served by a coordinator, for its own requests. The cluster's credential reaches them all, and an API key its own.
+    """
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.RequestService/ListRequests',
+            kvrelay_dot_v1_dot_operator__pb2.ListRequestsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_operator__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.RequestService/CancelRequest',
+            kvrelay_dot_v1_dot_operator__pb2.CancelRequestRequest.SerializeToString,
+            kvrelay_dot_v1_dot_operator__pb2.CancelRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

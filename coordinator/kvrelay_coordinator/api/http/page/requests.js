@@ -99,6 +99,8 @@ function details(request) {
   const fallbacks = request.fallback_details.map((fallback) => fallbackLine(fallback, request));
   return facts([
     ["Id", el("code", request.id)],
+    ["Client's id", request.client_request_id && el("code", request.client_request_id)],
+    ["Key", request.key],
     ["Trace", request.trace_id && el("code", request.trace_id)],
     ["Started", new Date(1000 * request.started).toLocaleString()],
     ["Outcome", request.outcome || "running"],
@@ -123,10 +125,10 @@ function details(request) {
 }
 
 function matches(request, wanted) {
-  const { id, trace_id, outcome, api, model, workers, fallbacks } = request;
+  const { id, trace_id, client_request_id, key, outcome, api, model, workers, fallbacks } = request;
   // The words in which the totals count it.
   const ending = { "": "running", ok: "done", cancelled: "cancelled" }[outcome] ?? "failed";
-  const words = [trace_id, id, outcome, ending, api, model, ...workers, fallbacks];
+  const words = [trace_id, id, client_request_id, key, outcome, ending, api, model, ...workers, fallbacks];
   // An answer's id, such as chatcmpl-…, has the request's in it.
   return words.join(" ").toLowerCase().includes(wanted) || wanted.includes(id);
 }
