@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,10 @@ class Key:
     max_tokens: int | None = None
     tokens_per_minute: int | None = None
     private_cache: bool = False
+
+    def lists(self, names: Iterable[str]) -> bool:
+        """Whether it may use the model that has these names."""
+        return self.models is None or not self.models.isdisjoint(names)
 
 
 # What stands for the cluster token, for any key of --api-key or --api-key-file, and for no key at all.

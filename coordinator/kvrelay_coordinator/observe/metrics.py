@@ -3,7 +3,6 @@
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import StrEnum, auto
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import HistogramMetricFamily, Metric
@@ -11,9 +10,10 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from kvrelay import errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.faults import Reason
-from kvrelay_common.keys import NO_KEY, Key
 from kvrelay_common.metrics import WAIT_BUCKETS_S, Flow, counter, gauge, new_registry
+from kvrelay_common.security import Security
 from kvrelay_coordinator.core.lifecycle.timeline import PHASES
+from kvrelay_coordinator.observe.key_metrics import KeyMetrics
 from kvrelay_coordinator.observe.record import OK, Record
 
 _ERRORS = (
@@ -49,17 +49,6 @@ _WORKER_GAUGES = {
 }
 
 
-class Refusal(StrEnum):
-    """Why a call was turned away, although nothing was wrong with it."""
-
-    INVALID_API_KEY = auto()
-    PERMISSION_DENIED = auto()
-    MODEL = auto()
-    MAX_RUNNING = auto()
-    TOKENS_PER_MINUTE = auto()
-    OVERLOADED = auto()
-
-
 @dataclass(frozen=True)
 class Meters:
     """One model's series that a stream feeds as it runs."""
@@ -74,8 +63,8 @@ class Meters:
 class Metrics:
     """The registry behind /metrics. Requests feed it as they end, and the fleet is read at each scrape."""
 
-    def __init__(self, status: Callable[[], pb.GetStatusResponse]) -> None:
-        self._status = status
+    def __init__(self, status: Callable[[], pb.GetStatusResponse], security: Security) -> None:
+        self._status, self.keys = status, KeyMetrics(security)
         self.registry = registry = new_registry(self._read)
 
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
@@ -86,17 +75,6 @@ class Metrics:
         self._duration = histogram("kvrelay_request_seconds", "The whole of a request that succeeded.")
         self._requests = Counter("kvrelay_requests", "Requests that ended.", ["model", "outcome"], registry=registry)
         self._totals = {field: Counter(*named, ["model"], registry=registry) for field, named in _TOTALS.items()}
-        self._key_requests = Counter(
-            "kvrelay_key_requests", "Requests that ended.", ["key", "model", "outcome"], registry=registry
-        )
-        self._key_tokens = Counter(
-            "kvrelay_key_tokens", "Tokens of the requests that ended.", ["key", "model", "kind"], registry=registry
-        )
-        self._refusals = Counter(
-            "kvrelay_refusals", "Calls that were turned away.", ["key", "reason"], registry=registry
-        )
-        for reason in Refusal:
-            self._refusals.labels(NO_KEY.name, reason)
         self._meters: dict[str, Meters] = {}
         self._start_outcomes("")
         # For the live page.
@@ -122,23 +100,11 @@ class Metrics:
     def generated_tokens(self) -> int:
         return sum(meters.produced.tokens for meters in self._meters.values())
 
-    def refused(self, key: Key, reason: Refusal) -> None:
-        self._refusals.labels(key.name, reason).inc()
-
-    def _count_for_key(self, record: Record) -> None:
-        name = record.key.name
-        self._key_requests.labels(name, record.model, record.outcome).inc()
-        if record.tracers:
-            for kind, n_tokens in record.used_tokens().items():
-                self._key_tokens.labels(name, record.model, kind).inc(n_tokens)
-        if record.outcome == errors.OverloadedError.code:
-            self.refused(record.key, Refusal.OVERLOADED)
-
     def ended(self, record: Record, total_s: float) -> None:
         model = record.model
         self._requests.labels(model, record.outcome).inc()
-        self._count_for_key(record)
-        self.totals[record.outcome if record.outcome in (OK, errors.CancelledError.code) else "failed"] += 1
+        self.keys.ended(record)
+        self.totals[record.ending] += 1
         if record.outcome == OK:
             self._duration.labels(model).observe(total_s)
         for tracer in record.tracers.values():
@@ -173,6 +139,7 @@ class Metrics:
         yield counter("kvrelay_moves", "Running streams that changed workers with their state.", status.moves)
         fallbacks = dict.fromkeys(map(str, Reason), 0) | dict(status.fallbacks)
         yield counter("kvrelay_fallbacks", "Work that was done again, or elsewhere.", fallbacks, "reason")
+        yield from self.keys.read(list(self._meters))
         yield from _fleet(status)
 
 

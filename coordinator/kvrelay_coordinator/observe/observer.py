@@ -15,6 +15,7 @@ from kvrelay.errors import CancelledError, DeadlineExceededError, KvrelayError, 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.keys import ANYONE, Caller
 from kvrelay_common.logs import fields
+from kvrelay_common.security import Security
 from kvrelay_coordinator.observe.metrics import Metrics
 from kvrelay_coordinator.observe.record import OK, Record, client_request_id
 from kvrelay_coordinator.observe.rows import Json, describe_request
@@ -37,8 +38,8 @@ _CLIENT_LEFT = (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.Inte
 class Observer:
     """Knows the requests that run, and sends each that ends to the metrics, the spans, the page and the log."""
 
-    def __init__(self, status: Callable[[], pb.GetStatusResponse], spans: "Spans | None") -> None:
-        self.metrics, self._spans = Metrics(status), spans
+    def __init__(self, status: Callable[[], pb.GetStatusResponse], security: Security, spans: "Spans | None") -> None:
+        self.metrics, self._spans = Metrics(status, security), spans
         self.started_s = time.monotonic()
         # When a coordinator that is shutting down cuts off the requests that still run.
         self.cutoff_s = math.inf

@@ -11,15 +11,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import CancelledError, KvrelayError
 from kvrelay_common.keys import NO_KEY, Key
 from kvrelay_coordinator.core.lifecycle.timeline import Span, Timeline
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
 
-OK = "ok"
+OK, _FAILED = "ok", "failed"
+ENDINGS = (OK, CancelledError.code, _FAILED)
 REQUEST_ID_HEADER = "x-request-id"
 _MAX_ID_CHARACTERS = 200
 # The timeline of the request that the running task is preparing.
@@ -41,6 +42,15 @@ def client_request_id(headers: Iterable[tuple[str, Any]]) -> str:
     """The id that a client gave its request, as one word of ASCII, so that it is safe in a log line and a header."""
     given = next((value for name, value in headers if name == REQUEST_ID_HEADER), "")
     return quote(given[:_MAX_ID_CHARACTERS], string.punctuation, "latin-1", "replace")[:_MAX_ID_CHARACTERS]
+
+
+class UsedTokens(NamedTuple):
+    """As an answer's `usage` counts them."""
+
+    prompt: int
+    # Among the prompt's.
+    cached: int
+    generated: int
 
 
 @dataclass(eq=False)
@@ -94,14 +104,15 @@ class Record:
     def generated_tokens(self) -> int:
         return sum(tracer.n_generated for tracer in self.tracers.values())
 
-    def used_tokens(self) -> dict[str, int]:
-        """The tokens that its key has used, by their kind. The cached ones are among the prompt's."""
-        traces = [self.tracers[index].trace for index in self.prompt_jobs] if self.total("attempts") else []
-        return {
-            "prompt": sum(trace.prompt_tokens for trace in traces),
-            "cached": sum(trace.cached_tokens for trace in traces),
-            "generated": self.generated_tokens,
-        }
+    def used_tokens(self) -> UsedTokens:
+        traces = [self.tracers[index].trace for index in self.prompt_jobs if index in self.tracers]
+        prompt, cached = sum(trace.prompt_tokens for trace in traces), sum(trace.cached_tokens for trace in traces)
+        return UsedTokens(prompt, cached, self.generated_tokens)
+
+    @property
+    def ending(self) -> str:
+        """The outcome, with all errors as one."""
+        return self.outcome if self.outcome in ENDINGS else _FAILED
 
     @property
     def labels(self) -> dict[str, str]:

@@ -28,7 +28,7 @@ def request_info(record: Record, now_s: float) -> opb.RequestInfo:
         api=record.api,
         phase=record.phase,
         priority=record.priority,
-        prompt_tokens=sum(record.tracers[index].trace.prompt_tokens for index in record.prompt_jobs),
+        prompt_tokens=record.used_tokens().prompt,
         generated_tokens=record.generated_tokens,
         age_s=now_s - record.started_s,
         workers=record.workers,

@@ -19,7 +19,8 @@ from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
 from kvrelay_coordinator.core.placement.tickets import Placement
 from kvrelay_coordinator.fleet.fleet import Fleet
-from kvrelay_coordinator.observe.metrics import Metrics, Refusal
+from kvrelay_coordinator.observe.key_metrics import Refusal
+from kvrelay_coordinator.observe.metrics import Metrics
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.observe.rows import public_detail
 from kvrelay_coordinator.requests.dispatcher import Dispatcher
@@ -66,7 +67,7 @@ class Services:
         try:
             return sight.own_name(key, model, list_models(self.fleet.views), self.fleet.catalog)
         except ModelNotFoundError:
-            self.metrics.refused(key, Refusal.MODEL)
+            self.metrics.keys.refused(key, Refusal.MODEL)
             raise
 
     async def bind(self, key: Key, model: str, weights: str = "", task: Task | None = None) -> Binding:

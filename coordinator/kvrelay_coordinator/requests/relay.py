@@ -67,10 +67,10 @@ class Relay:
 
     def __init__(self, config: CoordinatorConfig, fleet: Fleet, spans: "Spans | None" = None) -> None:
         self.config, self._fleet, self.caller = config, fleet, ANYONE
-        self.observer = Observer(self.status, spans)
+        self.observer = Observer(self.status, config.security, spans)
         self._preparer, dispatcher = Preparer(config, fleet), Dispatcher(fleet, config)
         metrics = self.observer.metrics
-        self._services = Services(config, fleet, dispatcher, self._preparer, metrics, Quotas(metrics))
+        self._services = Services(config, fleet, dispatcher, self._preparer, metrics, Quotas(metrics.keys))
         self._queue, self._lifecycle = dispatcher.queue, Lifecycle(self._services)
 
     def serving(self, caller: Caller) -> Self:

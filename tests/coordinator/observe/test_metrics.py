@@ -13,6 +13,7 @@ from coordinator.observe.watched import KEY, METRICS_KEY, MODEL, TOKEN, bearer
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_chaos.rig import wait_until
 from kvrelay_common.metrics import Flow
+from kvrelay_common.security import Security
 from kvrelay_coordinator.observe.metrics import Metrics
 from support import fresh_prompt, read_tokens
 from tools import ROOT
@@ -133,7 +134,12 @@ def exported(watched):
     """Each metric's labels, with those that Prometheus adds."""
     # A tiny model's pages are too small to time a link by.
     status = pb.GetStatusResponse(links=[{"sender": "a", "receiver": "b", "state": "reachable", "bytes_per_s": 1e6}])
-    links = [s for family in Metrics(lambda: status).registry.collect() for s in family.samples if "link" in s.name]
+    links = [
+        s
+        for family in Metrics(lambda: status, Security()).registry.collect()
+        for s in family.samples
+        if "link" in s.name
+    ]
     assert [sample.value for sample in links] == [1, 1e6]
     samples = [*links, *(sample for scrape in watched.scrape() for sample in scrape.samples)]
     return {sample.name: {*sample.labels, "job", "instance"} for sample in samples}

@@ -13,7 +13,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.network import typed_errors
 from kvrelay_common.security import Gate, Security
 from kvrelay_coordinator.api import defaults
-from kvrelay_coordinator.observe.metrics import Metrics, Refusal
+from kvrelay_coordinator.observe.key_metrics import KeyMetrics, Refusal
 from kvrelay_coordinator.observe.record import REQUEST_ID_HEADER, Record
 from kvrelay_coordinator.requests.relay import Relay
 
@@ -24,7 +24,7 @@ _FOR_CLIENTS = ("/kvrelay.v1.InferenceService/", "/kvrelay.v1.RequestService/", 
 _LOAD_STATE = "/kvrelay.v1.InferenceService/LoadState"
 
 
-def gate(security: Security, metrics: Metrics | None = None) -> Gate:
+def gate(security: Security, metrics: KeyMetrics | None = None) -> Gate:
     """Lets a client's calls through with an API key, and all others with the cluster's credential."""
 
     def admit(method: str, headers: Headers) -> None:

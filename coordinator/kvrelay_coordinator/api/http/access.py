@@ -6,7 +6,7 @@ from kvrelay.errors import AuthenticationError, PermissionDeniedError
 from kvrelay_common.security import Security
 from kvrelay_coordinator.api.http import page, rate_limits
 from kvrelay_coordinator.api.http.exchange import Exchange, error_response
-from kvrelay_coordinator.observe.metrics import Metrics, Refusal
+from kvrelay_coordinator.observe.key_metrics import KeyMetrics, Refusal
 from kvrelay_coordinator.observe.record import REQUEST_ID_HEADER, client_request_id
 from kvrelay_coordinator.requests.relay import Relay
 
@@ -26,7 +26,7 @@ def on_behalf(relay: Relay, exchange: Exchange) -> Relay:
 class RequireKey:
     """An application in front of another. A browser's preflight has no key, but is answered before it gets here."""
 
-    def __init__(self, app: ASGIApp, security: Security, metrics: Metrics | None = None) -> None:
+    def __init__(self, app: ASGIApp, security: Security, metrics: KeyMetrics | None = None) -> None:
         self._app, self._security, self._metrics = app, security, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

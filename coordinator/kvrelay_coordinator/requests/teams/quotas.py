@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvrelay.errors import RateLimitError
 from kvrelay_common.keys import Key
 from kvrelay_coordinator.core.lifecycle.bucket import Bucket
-from kvrelay_coordinator.observe.metrics import Metrics, Refusal
+from kvrelay_coordinator.observe.key_metrics import KeyMetrics, Refusal
 from kvrelay_coordinator.observe.record import Record
 
 # Nobody knows when a running request will end.
@@ -51,7 +51,7 @@ class _Usage:
 class Quotas:
     """A request is held while it runs, and charged for its prompts once they are tokenized."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: KeyMetrics) -> None:
         self._metrics = metrics
         self._usage: defaultdict[str, _Usage] = defaultdict(_Usage)
 

@@ -11,7 +11,7 @@ from kvrelay_coordinator.core.cluster.workers import WorkerView
 
 def may_use(key: Key, model: str) -> bool:
     """Whether the key lists any name of a model, which is given by the cluster's name for it."""
-    return key.models is None or not key.models.isdisjoint(names_of(model))
+    return key.lists(names_of(model))
 
 
 def own_models(key: Key, models: Iterable[pb.Model]) -> list[pb.Model]:
