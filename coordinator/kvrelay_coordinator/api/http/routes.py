@@ -10,6 +10,7 @@ from starlette.routing import Route, Router
 from kvrelay.errors import UnavailableError
 from kvrelay_common import metrics
 from kvrelay_coordinator.api.http import errors, page
+from kvrelay_coordinator.api.http.access import on_behalf
 from kvrelay_coordinator.api.http.anthropic import handlers as anthropic
 from kvrelay_coordinator.api.http.body import Uploads
 from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, Handler, error_response, json_response
@@ -28,9 +29,7 @@ def _recorded(api: str, handler: Callable[[Relay, Exchange, Record], Awaitable[R
     """Keeps a record of each request. It starts before the body is read, so a refusal has an id and a count too."""
 
     async def handle(relay: Relay, exchange: Exchange) -> Response | None:
-        headers, client = exchange.request.headers.items(), exchange.request.client
-        with relay.observer.watch(api, headers) as record:
-            record.caller = relay.config.security.caller(headers, client.host if client else "")
+        with relay.watch(api, exchange.request.headers.items()) as record:
             exchange.name(record.request_id)
             return await handler(relay, exchange, record)
 
@@ -116,7 +115,7 @@ def _only(method: str, relay: Relay, handler: _Handler) -> Handler:
 
     async def handle(exchange: Exchange) -> Response | None:
         if exchange.request.method in allowed:
-            return await handler(relay, exchange)
+            return await handler(on_behalf(relay, exchange), exchange)
         path = exchange.request.scope["path"][:200]
         wrong_method = errors.WrongMethodError(f"{path} does not take {exchange.request.method}")
         return error_response(wrong_method, {"allow": ", ".join(allowed)}, path=path)
