@@ -5,11 +5,12 @@ import logging
 from contextlib import AsyncExitStack
 
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
-from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server
+from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server, add_RequestServiceServicer_to_server
 from kvrelay_common.network import Listener
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_coordinator.api.grpc.inference import InferenceService, gate
 from kvrelay_coordinator.api.grpc.operations import OperatorService
+from kvrelay_coordinator.api.grpc.requests import RequestService
 from kvrelay_coordinator.api.http.listener import HttpListener
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.fleet import membership
@@ -19,7 +20,7 @@ from kvrelay_coordinator.requests.relay import Relay
 
 log = logging.getLogger(__name__)
 
-_SERVICES = ("kvrelay.v1.InferenceService", "kvrelay.v1.OperatorService")
+_SERVICES = ("kvrelay.v1.InferenceService", "kvrelay.v1.OperatorService", "kvrelay.v1.RequestService")
 
 
 async def _report_health(listener: Listener, fleet: Fleet, relay: Relay) -> None:
@@ -29,9 +30,10 @@ async def _report_health(listener: Listener, fleet: Fleet, relay: Relay) -> None
             await fleet.changed()
 
 
-def _grpc_listeners(config: CoordinatorConfig) -> dict[str, Listener]:
+def _grpc_listeners(config: CoordinatorConfig, relay: Relay) -> dict[str, Listener]:
     security = config.security
-    listeners = {"grpc": Listener(config.grpc, _SERVICES, tls=security.front_tls(), gate=gate(security))}
+    front_gate = gate(security, relay.observer.metrics.keys)
+    listeners = {"grpc": Listener(config.grpc, _SERVICES, tls=security.front_tls(), gate=front_gate)}
     if config.operator_grpc:
         # gRPC's Python server asks every caller of a port for a certificate, or none, so this takes a second port.
         listeners["operator_grpc"] = Listener(config.operator_grpc, _SERVICES, tls=security.node_tls())
@@ -52,7 +54,6 @@ async def serve(
     """
     config.check()
     async with AsyncExitStack() as stack:
-        listeners = _grpc_listeners(config)
         fleet = Fleet(config.worker_timeout, config.security.node, strict_models=config.strict_models)
         stack.push_async_callback(fleet.close)
         sources = membership.follow(fleet, workers or membership.WorkerList(config.workers), config.etcd)
@@ -61,12 +62,14 @@ async def serve(
             stack.push_async_callback(spans.close)
         relay = Relay(config, fleet, spans)
         stack.push_async_callback(relay.close)
+        listeners = _grpc_listeners(config, relay)
         fronts: list[Listener | HttpListener] = []
         stack.push_async_callback(lambda: asyncio.gather(*(front.stop(config.shutdown_grace) for front in fronts)))
         stack.callback(relay.stopping, config.shutdown_grace)  # runs just before the fronts stop
         for listener in listeners.values():
             add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
             add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]
+            add_RequestServiceServicer_to_server(RequestService(relay), listener.server)  # type: ignore[arg-type]
             stack.push_async_callback(cancel, asyncio.create_task(_report_health(listener, fleet, relay)))
             await listener.server.start()
             fronts.append(listener)

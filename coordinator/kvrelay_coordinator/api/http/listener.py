@@ -38,7 +38,8 @@ class HttpListener:
         self.address = join_address(split_address(address)[0], listening.getsockname()[1])
         self._under_way: set[Exchange] = set()
         app = application(relay, self._under_way)
-        guarded = RequireKey(app, security) if security.has_keys or security.metrics_keys else app
+        is_closed = security.has_keys or security.metrics_keys
+        guarded = RequireKey(app, security, relay.observer.metrics.keys) if is_closed else app
         config = uvicorn.Config(
             CheckOrigin(guarded, relay.config.cors_origins),
             http=NoUpgradeProtocol,
