@@ -14,6 +14,7 @@ _COMMANDS = (
     "demo",
     "up",
     "worker",
+    "host",
     "coordinator",
     "generate",
     "chat",

@@ -80,10 +80,15 @@ class Supervisor:
             for server in group:
                 server.child.stop()
 
-    def start(self, workers: Mapping[str, Mapping[str, Any]], coordinator: Mapping[str, Any]) -> dict[str, str] | None:
-        """Returns the coordinator's addresses once every worker is ready, or None if told to stop before."""
+    def start(
+        self, workers: Mapping[str, Mapping[str, Any]], coordinator: Mapping[str, Any], command: str = "worker"
+    ) -> dict[str, str] | None:
+        """Returns the coordinator's addresses once every worker is ready, or None if told to stop before.
+
+        With the `command` "host", the workers are hosts.
+        """
         for name, options in workers.items():
-            self.servers.append(Server(name, "worker", {**options, "id": name, "listen": "127.0.0.1:0"}))
+            self.servers.append(Server(name, command, {**options, "id": name, "listen": "127.0.0.1:0"}))
         listening = [server.learn_addresses()["listen"] for server in self.servers]
         options = {**coordinator, "workers": listening, "announce_when_ready": True}
         self.servers.append(Server("coordinator", "coordinator", options))

@@ -8,9 +8,11 @@ import threading
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli import options
+from kvrelay_cli.host.config import OnDemandConfig
 from kvrelay_cli.options import llama_server, security
 from kvrelay_cli.options.reloading import reloader_for
 from kvrelay_cli.sharing import share_machine
@@ -20,6 +22,7 @@ from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.process import on_supervisor_exit
 from kvrelay_common.reloading import is_pipe
 from kvrelay_common.security import OPTIONS, Security
+from kvrelay_common.settings import settings_of
 from kvrelay_coordinator.config import CoordinatorConfig, FrontConfig
 from kvrelay_worker import models
 from kvrelay_worker.config import ServingConfig
@@ -83,6 +86,19 @@ def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, 
     return settings, flags, {name: value for name, value in flags.items() if name not in for_clients}
 
 
+def _check_kind(on_demand: bool) -> None:
+    """Refuses the flags that are for one model where a folder is served, and the other way round."""
+    source_of = click.get_current_context().get_parameter_source
+    if on_demand:
+        names, why = ["model", "hf_repo", "prefill", "decode"], "cannot go with --models-dir: each model has one worker"
+    else:
+        names, why = [each.name for each in settings_of(OnDemandConfig)], "needs --models-dir"
+    for name in names:
+        # What a file or the environment says gives way to the command line.
+        if source_of(name) is ParameterSource.COMMANDLINE or (on_demand and source_of(name) is source_of("models_dir")):
+            raise click.UsageError(f"--{name.replace('_', '-')} {why}")
+
+
 _serving = options.under("Serving")
 
 
@@ -98,6 +114,7 @@ _serving = options.under("Serving")
 )
 @llama_server.flags
 @_serving("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
+@options.flags_of(OnDemandConfig)
 @options.flags_of(ServingConfig)
 @options.flags_of(FrontConfig)
 @security.front
@@ -111,6 +128,7 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     \b
     Examples:
       kvrelay up -m model.gguf -c 32768 -ngl 99 --port 8080
+      kvrelay up --models-dir ~/models --models-max 2
       kvrelay up --model hf:ggml-org/gemma-3-1b-it-GGUF:Q8_0 --ctx 32768 --http 127.0.0.1:8080
     """
     start_logging(log_level, "up", log_format)
@@ -119,10 +137,11 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     if supervised:
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
     llama_server.apply(values)
+    _check_kind(on_demand := bool(values["models_dir"]))
     values = options.given(values)
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     coordinator = options.passed_on(CoordinatorConfig, values) | logs
-    serving = {"model": values["model"], **options.passed_on(ServingConfig, values)}
+    serving = options.passed_on(ServingConfig, values) | worker_flags | logs
     # Fail before any model is loaded, and download it once rather than in each worker.
     fronts: dict[str, Any] = {
         front: coordinator[front] for front in coordinator.keys() & {"grpc", "http", "operator_grpc"}
@@ -130,16 +149,21 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     CoordinatorConfig(security=settings, **fronts).check()
     for front in fronts:
         bind(coordinator[front]).close()
-    metrics = _metrics_addresses(values.get("metrics"), prefill + decode, settings)
-    models.weights_digest(models.resolve(values["model"]))
+    metrics = _metrics_addresses(values.get("metrics"), 1 if on_demand else prefill + decode, settings)
+    if on_demand:
+        workers = {
+            "host": {**options.passed_on(OnDemandConfig, values), **serving, "metrics": metrics[0], "worker_port": 0}
+        }
+    else:
+        models.weights_digest(models.resolve(values["model"]))
+        workers = _workers(prefill, decode, metrics, {"model": values["model"], **serving})
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     reloader_for(None).start_thread()
-    workers = _workers(prefill, decode, metrics, {**serving, **worker_flags, **logs})
     coordinator |= coordinator_flags
     with Supervisor(stop) as supervisor:
-        addresses = supervisor.start(workers, coordinator)
+        addresses = supervisor.start(workers, coordinator, "host" if on_demand else "worker")
         if addresses is None:
             return
         scheme = "https" if settings.front.cert else "http"

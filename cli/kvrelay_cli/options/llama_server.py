@@ -43,6 +43,7 @@ TRANSLATED: dict[str, str] = _by_name(
         "--ssl-key-file": "--front-key={}",
         "-md --model-draft --spec-draft-model": "--speculate=draft:{}",
         "-hfd -hfrd --hf-repo-draft --spec-draft-hf": "--speculate=draft:hf:{}",
+        "--sleep-idle-seconds": "--idle-unload={}",
         "--spec-default": "--speculate=ngram",
         "--spec-draft-n-max --draft --draft-n": "--draft-max={}",
         "-v --verbose --log-verbose": "--log-level=debug",
@@ -56,6 +57,7 @@ UNNEEDED_SWITCHES = """
 --no-context-shift --swa-full --warmup --no-warmup --perf --no-perf -e --escape --no-escape --props --no-slots --ui
 --webui --no-ui --no-webui --mmproj-auto --mmproj-offload --repack --op-offload -bs --backend-sampling --log-prefix
 --no-log-prefix --log-timestamps --no-log-timestamps --no-log-jsonl --no-skip-chat-parsing -no-ag --no-agent
+--models-autoload
 """.split()  # noqa: SIM905
 UNNEEDED_WITH_VALUE = """
 --cache-reuse -sps --slot-prompt-similarity --threads-http -to --timeout --sse-ping-interval -dt --defrag-thold --prio
@@ -82,7 +84,7 @@ INSTEAD: dict[str, str] = _by_name(
         "-hft --hf-token": "set HF_TOKEN",
         "--offline": "set HF_HUB_OFFLINE=1",
         "-mu --model-url -dr --docker-repo": "download the file, and give it to --model",
-        "--models-dir --models-max --models-preset": "run a worker for each model, under one coordinator",
+        "--models-preset": "put each model's flags in a TOML file beside it, in --models-dir",
         "--log-file": "redirect standard error",
         "--grammar --grammar-file -j --json-schema -jf --json-schema-file -l --logit-bias --ignore-eos": (
             "send it in each request"

@@ -1,0 +1,1 @@
+"""`kvrelay host`: offers the models in a folder, and runs a worker process for each that is loaded."""
