@@ -90,7 +90,7 @@ def _check_kind(on_demand: bool) -> None:
     """Refuses the flags that are for one model where a folder is served, and the other way round."""
     source_of = click.get_current_context().get_parameter_source
     if on_demand:
-        names, why = ["model", "hf_repo", "prefill", "decode"], "cannot go with --models-dir: each model has one worker"
+        names, why = ["model", "hf_repo"], "cannot go with --models-dir"
     else:
         names, why = [each.name for each in settings_of(OnDemandConfig)], "needs --models-dir"
     for name in names:
@@ -138,6 +138,8 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
         on_supervisor_exit(lambda: signal.raise_signal(signal.SIGTERM))
     llama_server.apply(values)
     _check_kind(on_demand := bool(values["models_dir"]))
+    if on_demand and max(prefill, decode) > 1:
+        raise click.UsageError("with --models-dir each model has one worker: leave out --prefill and --decode")
     values = options.given(values)
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     coordinator = options.passed_on(CoordinatorConfig, values) | logs
