@@ -41,6 +41,8 @@ def _text(option: click.Option, value: Any) -> str:
         return "on" if value else "off"
     if isinstance(value, list):
         return ",".join(_text(option, item) for item in value)
+    if isinstance(value, str) and "\0" in value:
+        raise click.BadParameter("no flag can hold a null character")
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
