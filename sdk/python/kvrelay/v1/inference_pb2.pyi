@@ -2242,6 +2242,7 @@ class WorkerStatus(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
     OPEN_CALLS_FIELD_NUMBER: _builtins.int
     DISK_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    LENDERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     role: _builtins.str
@@ -2269,6 +2270,10 @@ class WorkerStatus(_message.Message):
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The parts that must all be equal for two workers to exchange state."""
 
+    @_builtins.property
+    def lenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___LenderStatus]:
+        """The machines that --rpc names, in its order."""
+
     def __init__(
         self,
         *,
@@ -2290,14 +2295,74 @@ class WorkerStatus(_message.Message):
         cache_bytes: _builtins.int = ...,
         open_calls: _builtins.int = ...,
         disk_cache_bytes: _builtins.int = ...,
+        lenders: _abc.Iterable[Global___LenderStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "cache_bytes", b"cache_bytes", "cells", b"cells", "cells_used", b"cells_used", "disk_cache_bytes", b"disk_cache_bytes", "evaluated_tokens", b"evaluated_tokens", "fingerprint", b"fingerprint", "healthy", b"healthy", "id", b"id", "model", b"model", "open_calls", b"open_calls", "resets", b"resets", "role", b"role", "slots", b"slots", "slots_busy", b"slots_busy", "source", b"source", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "backend", b"backend", "cache_bytes", b"cache_bytes", "cells", b"cells", "cells_used", b"cells_used", "disk_cache_bytes", b"disk_cache_bytes", "evaluated_tokens", b"evaluated_tokens", "fingerprint", b"fingerprint", "healthy", b"healthy", "id", b"id", "lenders", b"lenders", "model", b"model", "open_calls", b"open_calls", "resets", b"resets", "role", b"role", "slots", b"slots", "slots_busy", b"slots_busy", "source", b"source", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class LenderStatus(_message.Message):
+    """A machine that holds some of a worker's layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    PLAIN_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_S_FIELD_NUMBER: _builtins.int
+    SENT_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    CACHED_WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    SENT_BYTES_FIELD_NUMBER: _builtins.int
+    RECEIVED_BYTES_FIELD_NUMBER: _builtins.int
+    ROUND_TRIPS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    state: _builtins.str
+    """"ready", "connecting", "unreachable", "taken", "refused", or "spare" if it answers but the model is loaded without it."""
+    detail: _builtins.str
+    """Why it is not ready."""
+    plain: _builtins.bool
+    """It is llama.cpp's own server, and its traffic is not protected."""
+    round_trip_s: _builtins.float
+    sent_weight_bytes: _builtins.int
+    """Of this loading of the model: the weights that were sent, and those that the lender had in its cache."""
+    cached_weight_bytes: _builtins.int
+    sent_bytes: _builtins.int
+    """All traffic, without TLS's own."""
+    received_bytes: _builtins.int
+    round_trips: _builtins.int
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As the worker and then the lender name each, such as "RPC0=CUDA0"."""
+
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        state: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+        plain: _builtins.bool = ...,
+        round_trip_s: _builtins.float = ...,
+        sent_weight_bytes: _builtins.int = ...,
+        cached_weight_bytes: _builtins.int = ...,
+        sent_bytes: _builtins.int = ...,
+        received_bytes: _builtins.int = ...,
+        round_trips: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_weight_bytes", b"cached_weight_bytes", "detail", b"detail", "devices", b"devices", "plain", b"plain", "received_bytes", b"received_bytes", "round_trip_s", b"round_trip_s", "round_trips", b"round_trips", "sent_bytes", b"sent_bytes", "sent_weight_bytes", b"sent_weight_bytes", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LenderStatus: _TypeAlias = LenderStatus  # noqa: Y015
 
 @_typing.final
 class Mismatch(_message.Message):
