@@ -19,6 +19,7 @@ _COMMANDS = (
     "generate",
     "chat",
     "status",
+    "requests",
     "drain",
     "certs",
     "state",

@@ -47,7 +47,7 @@ def test_a_split_model_has_its_flags_under_its_stem_or_its_first_part(tmp_path, 
 
 
 def test_paths_start_from_the_models_folder_and_an_adapter_is_no_model(tmp_path):
-    text = "\ufefflora = ['style.gguf']\r\nchat-template = 'a.jinja'\r\nspeculate = 'draft:../b.gguf'\r\nalias = ['x', 'y']"
+    text = "\ufefflora = ['style.gguf']\r\nchat-template = 'a.jinja'\r\nspeculate = 'draft:../b.gguf'\r\nalias = 'x,y'"
     found = offers(tmp_path, {"s/a.gguf": "GGUF", "s/style.gguf": "GGUF", "b.gguf": "GGUF", "s/a.toml": text})
     assert (set(found), found["a"].aliases) == ({"a", "b"}, ("x", "y"))
     assert found["a"].flags == {
