@@ -3,6 +3,9 @@
 import itertools
 import time
 from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
 
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.keys import Caller
@@ -17,6 +20,11 @@ _WORKER_FIELDS = (
 )
 _LINK_FIELDS = ("sender", "receiver", "address", "state", "bytes_per_s", "detail")
 _PACE_TOKENS = 512
+_EVERY_FIELD: dict[str, Any] = {"always_print_fields_with_no_presence": True, "preserving_proto_field_name": True}
+
+
+def _describe_model(model: pb.Model) -> Json:
+    return MessageToDict(model, **_EVERY_FIELD) | {"size_bytes": model.size_bytes}  # a number, not proto's string
 
 
 def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[Claim]) -> Json:
@@ -39,7 +47,9 @@ def describe(
     unstarted = {placement.decode_claim for placement in queue.prefilling}
     return {
         "uptime_s": now_s - observer.started_s,
-        "models": sorted({worker.model for worker in status.workers if worker.model}),
+        "models": sorted({worker.model for worker in status.workers if worker.model} | {m.name for m in status.models}),
+        "model_list": [_describe_model(model) for model in status.models],
+        "hosts": [MessageToDict(host, **_EVERY_FIELD) for host in status.hosts],
         "queued": status.queued,
         "running": status.running,
         "totals": {**metrics.totals, "generated_tokens": metrics.generated_tokens, "handoffs": status.handoffs},

@@ -65,14 +65,18 @@ class EventTemplate:
         return f"{self._before}{encode_basestring_ascii(text)}{self._after}"
 
 
-class Stream(Protocol):
-    """Server-sent events, as one API spells them."""
-
-    def events(self) -> AsyncGenerator[str, None]: ...
+class Dialect(Protocol):
+    """How one API keeps a stream alive, and ends it in an error."""
 
     def ping(self) -> str: ...
 
     def failure(self, error: KvrelayError) -> str: ...
+
+
+class Stream(Dialect, Protocol):
+    """Server-sent events, as one API spells them."""
+
+    def events(self) -> AsyncGenerator[str, None]: ...
 
 
 class Exchange:
@@ -84,7 +88,7 @@ class Exchange:
         self._cutoff = asyncio.timeout(None)
         self._helpers: list[asyncio.Task[None]] = []
         self._running = self._spoke = False
-        self._stream: Stream | None = None
+        self._stream: Dialect | None = None
         self._request_id = ""
         # Gives more headers for the response, whatever its status, at the moment when it starts.
         self.late_headers: Callable[[], Mapping[str, str]] = dict
@@ -153,11 +157,18 @@ class Exchange:
     def is_streaming(self) -> bool:
         return self._stream is not None
 
+    async def begin(self, dialect: Dialect, events: str = "") -> None:
+        """Starts the response as a stream, unless it has started, and sends these events."""
+        if self._stream is None:
+            headers = [*_STREAM_HEADERS, *self._own_headers()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._helpers.append(asyncio.create_task(self._ping()))
+        self._stream = dialect
+        if events:
+            await self._write(events)
+
     async def stream(self, stream: Stream) -> None:
-        headers = [*_STREAM_HEADERS, *self._own_headers()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._stream = stream
-        self._helpers.append(asyncio.create_task(self._ping(stream)))
+        await self.begin(stream)
         async with aclosing(stream.events()) as events:
             async for text in events:
                 await self._write(text)
@@ -166,13 +177,13 @@ class Exchange:
         self._spoke = True
         return self._send({"type": "http.response.body", "body": events.encode(), "more_body": True})
 
-    async def _ping(self, stream: Stream) -> None:
+    async def _ping(self) -> None:
         """Keeps a silent stream alive. It is a task of its own, so that no token pays for a timer."""
         while True:
             self._spoke = False
             await asyncio.sleep(PING_S)
-            if not self._spoke:
-                await self._write(stream.ping())
+            if self._stream and not self._spoke:
+                await self._write(self._stream.ping())
 
 
 # Returns the response, or None after a stream.
