@@ -64,12 +64,14 @@ def _stamp(file: str) -> _Stamp | None:
         status = os.stat(file)
     except OSError:
         return None
-    return _Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
+    return None if is_pipe(file) else _Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def is_pipe(file: File) -> bool:
     """Whether a file can be read only once, as with the shell's `<(command)`."""
-    return file is not None and os.path.exists(file) and not os.path.isfile(file)
+    if file is None:
+        return False
+    return os.fspath(file).startswith(("/dev/fd/", "/dev/stdin")) or (os.path.exists(file) and not os.path.isfile(file))
 
 
 class Reloader:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 
@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 Change = Callable[[click.Context], Apply]
 
 
-def _parse_again(context: click.Context) -> click.Context:
-    """Raises ConfigurationError."""
+def parse(command: click.Command, arguments: Sequence[str]) -> click.Context:
+    """Reads a server's flags without running it. Raises ConfigurationError."""
     try:
-        return context.command.make_context(context.info_name, list(context.meta[ARGUMENTS]))
+        return command.make_context(command.name, list(arguments))
     except click.ClickException as error:
         raise ConfigurationError(error.format_message().removeprefix("Invalid value for '--config': ")) from None
 
@@ -61,7 +61,7 @@ def reloader_for(security: Security | None, changes: Mapping[str, Change] | None
         return [config_file, *(security.files if security else ())]
 
     def read() -> Apply:
-        fresh = _parse_again(context)
+        fresh = parse(context.command, context.meta[ARGUMENTS])
         steps = [reader(fresh) for reader in readers]
         stale = [name for name, value in fresh.params.items() if name not in live and value != started[name]]
 
