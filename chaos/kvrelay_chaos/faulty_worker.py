@@ -15,6 +15,7 @@ from kvrelay_chaos.switchboard import Switchboard
 from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.logs import start_logging
 from kvrelay_common.process import run_server
+from kvrelay_common.reloading import Reloader
 from kvrelay_common.security import Security
 from kvrelay_worker.config import WorkerConfig
 from kvrelay_worker.errors import ModelError
@@ -31,8 +32,10 @@ def main(folder: str, config_json: str) -> None:
         sabotage.DEFENCES[defence]()
     parts = Parts(functools.partial(FaultyEngine, switchboard), functools.partial(FaultyEncoder, switchboard))
     start_logging(level, config.id or config.role, log_format)
+    reloader = Reloader()
+    reloader.add(lambda: security.files, security.read_again)
     try:
-        run_server(lambda stop, announce: serve(config, stop, announce, parts), supervised=True)
+        run_server(reloader.around(lambda stop, announce: serve(config, stop, announce, parts)), supervised=True)
     except ModelError as error:
         sys.exit(str(error))
 
