@@ -9,6 +9,7 @@ import click
 from kvrelay import Client, DeadlineExceededError, UnavailableError
 from kvrelay_cli import display, options
 from kvrelay_cli.options import security
+from kvrelay_cli.ports import naming_wrong_ports
 from kvrelay_common.network import split_address
 from kvrelay_coordinator.config import CoordinatorConfig
 
@@ -44,8 +45,9 @@ def command(
       kvrelay drain decode-0 --grace 30
     """
     addresses, name = _route(worker, grpc)
+    credentials = security.take_credentials(values)
     try:
-        with Client(addresses, **security.take_credentials(values)) as client:
+        with naming_wrong_ports(addresses, credentials, nodes_too=not name), Client(addresses, **credentials) as client:
             if undo:
                 client.undrain(name, timeout=timeout)
                 moved, summary = 0, f"{worker} takes work again"
