@@ -1,10 +1,7 @@
-"""A cluster on several hosts, set up by the commands of docs/deploy.md, and then broken under load."""
+"""A cluster on several hosts, set up by the commands of docs/deploy.md, and then changed and broken under load."""
 
-import configparser
 import json
-import plistlib
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,70 +9,18 @@ import sys
 import psutil
 import pytest
 
-from deploy.hosts import Network, manual
+from deploy.hosts import Network
 from deploy.load import load
+from deploy.services import Service, commands_for, follow, furnish, shell
 from kvrelay_chaos.rig import wait_until
 from tools import ROOT, program
 
-# A service manager notes the file that it was asked to start. Every host's home is in the shared folder /home.
-STAND_INS = """
-sudo() { "$@"; }
-scp() { cp "$1" "$2" "/home/${3/://}"; }
-systemctl() { [ "$1 $2" = "enable --now" ] && echo "/etc/systemd/system/$3.service" > /started; }
-launchctl() { [ "$1 $2" = "bootstrap system" ] && echo "$3" > /started; }
-edit() { echo "$TYPED" >> "$1"; }
-"""
-MODEL = "/models/model.gguf"
-CERTS = "/home/head/certs"
+# What a client has been given.
+CERTS = "/home/certs"
 # Of three clients.
 COORDINATORS = ("head:50051,head2:50051", "head2:50051,head:50051", "head:50051,head2:50051")
-
-
-class Service:
-    """Does what systemd or launchd would with the file that a host was told to start."""
-
-    def __init__(self, host, port):
-        self.host, self._port = host, port
-        file = host.path(host.path("/started").read_text().strip())
-        if file.suffix == ".plist":
-            job = plistlib.loads(file.read_bytes())
-            self._user, self._environment = job["UserName"], job["EnvironmentVariables"]
-            self._start, self._stop, self._timeout_s = job["ProgramArguments"], None, job["ExitTimeOut"]
-            host.output(["touch", job["StandardErrorPath"]], self._user)
-        else:
-            parser = configparser.ConfigParser(interpolation=None)
-            parser.read_string(file.read_text().replace("\\\n", " "))
-            unit = parser["Service"]
-            self._user = unit["User"]
-            self._environment = dict(pair.split("=") for pair in unit.get("Environment", "").split())
-            self._start, self._stop = shlex.split(unit["ExecStart"]), shlex.split(unit.get("ExecStop", "").lstrip("-"))
-            self._timeout_s = unit.getint("TimeoutStopSec", 90)
-            if "StateDirectory" in unit:
-                host.output(["install", "-d", "-o", self._user, f"/var/lib/{unit['StateDirectory']}"])
-
-    def start(self):
-        self.server = self.host.start(self._start, self._user, self._environment)
-
-    def wait_ready(self):
-        self.host.wait_for(["curl", "-fs", "--cacert", f"{CERTS}/ca.crt", f"https://localhost:{self._port}/ready"])
-
-    def restart(self):
-        if self._stop:
-            assert "is empty" in self.host.output(self._stop, self._user, self._environment)
-        self.server.stop(self._timeout_s)
-        self.start()
-        self.wait_ready()
-
-
-def follow(host, heading, typed="", **settings):
-    """`settings` replace the values of the block's variables, as its reader would."""
-    block = manual(heading)
-    for name, value in settings.items():
-        block, count = re.subn(f"(?m)^{name}=.*", f"{name}={value}", block)
-        assert count == 1
-    environment = {"HOME": f"/home/{host.name}", "USER": "someone", "EDITOR": "edit", "TYPED": typed}
-    script = f"cd {shlex.quote(str(ROOT))}\n{STAND_INS}{block}"
-    return host.output(["bash", "-euo", "pipefail", "-c", script], environment=environment)
+# These hosts share their cores, and left to itself the planner would hand few of such quick prompts off.
+WORKER, COORDINATOR, ON_A_MAC = "--threads 1", "--route remote", " --manager launchd"
 
 
 @pytest.fixture(scope="module")
@@ -87,30 +32,25 @@ def network(tmp_path_factory):
         yield network
 
 
+def new_machine(network, name, model):
+    furnish(host := network.add(name))
+    shutil.copyfile(model, host.folder("/models") / "model.gguf")
+    return host
+
+
 @pytest.fixture(scope="module")
 def cluster(network, model):
     """head and gpu1 have systemd, and head2 and gpu2 have launchd."""
-    hosts = {name: network.add(name) for name in ("head", "head2", "gpu1", "gpu2")}
-    for name, host in hosts.items():
-        (network.homes / name).mkdir()
-        shutil.copyfile(model, host.folder("/models") / "model.gguf")
-        host.folder("/etc/systemd/system")
-        host.folder("/Library/LaunchDaemons")
-        host.output(["useradd", "someone"])
-    follow(hosts["head"], "2. Make certificates and secrets")
+    hosts = {name: new_machine(network, name, model) for name in ("head", "head2", "gpu1", "gpu2")}
+    follow(hosts["head"], "Set up", more=COORDINATOR)
+    follow(hosts["gpu1"], "Set up", more=WORKER)
+    follow(hosts["gpu2"], "Set up", more=WORKER + ON_A_MAC)
+    hosts["head"].output(*shell(hosts["head"], commands_for("head, afterwards", "Set up")))
+    assert not list(network.homes.glob("*/*"))
     follow(hosts["head"], "A second coordinator")
-    follow(hosts["gpu1"], "3. Start the workers", MODEL=MODEL)
-    follow(hosts["head"], "4. Start the coordinator")
-    follow(hosts["gpu2"], "On a Mac", f'role = "decode"\nmodel = "{MODEL}"')
-    follow(hosts["head2"], "On a Mac", 'workers = ["gpu1:50061", "gpu2:50061"]', SERVER="coordinator")
-    for name, host in hosts.items():
-        # These hosts share their cores, and left to itself the planner would hand few of such quick prompts off.
-        file, line = ("worker", "threads = 1") if name.startswith("gpu") else ("coordinator", 'route = "remote"')
-        with host.path(f"/etc/kvrelay/{file}.toml").open("a") as config:
-            print(line, file=config)
-    services = {name: Service(host, 9461 if name.startswith("gpu") else 8080) for name, host in hosts.items()}
-    for service in services.values():
-        service.start()
+    follow(hosts["head2"], "A second coordinator", more=COORDINATOR + ON_A_MAC)
+    shutil.copytree(hosts["head"].path("/etc/kvrelay"), network.homes / "certs")
+    services = {name: Service(host) for name, host in hosts.items()}
     for service in services.values():
         service.wait_ready()
     for name in ("head", "head2"):
@@ -126,10 +66,42 @@ def laptop(network):
     return network.add("laptop")
 
 
+def test_a_host_takes_at_most_three_commands():
+    on_head = commands_for("head", "Set up") + commands_for("head, afterwards", "Set up")
+    for lines in (on_head, commands_for("gpu1", "Set up"), commands_for("gpu2", "Set up")):
+        assert len(re.findall(r"[\n;&|]", lines)) <= 3
+
+
 def test_the_quickstart_ends_in_an_answer_and_metrics(cluster):
-    printed = follow(cluster["head"].host, "5. Try it")
+    printed = follow(cluster["head"].host, "Try it")
     assert re.search(r"gpu1:50061 +192\.0\.2\.\d+:50061 +prefill +ready +model +CPU", printed), printed
     assert '"chat.completion"' in printed and "\nkvrelay_" in printed
+
+
+def test_each_secret_is_only_where_it_is_needed(cluster, network):
+    def readable(name, user):
+        script = "for file in /etc/kvrelay/* /etc/kvrelay/*/*; do test -f $file -a -r $file && basename $file; done"
+        return set(cluster[name].host.run(["sh", "-c", script], user).stdout.split())
+
+    public = {"ca.crt", "tls.crt"}
+    a_nodes = {*public, "tls.key", "cluster.token", "spare.tokens", "metrics.key"}
+    assert readable("head", "someone") == readable("gpu1", "someone") == public
+    assert readable("head", "kvrelay") == {*a_nodes, "api.key", "coordinator.toml"}
+    assert readable("gpu1", "kvrelay") == readable("gpu1", "0:0") == {*a_nodes, "worker.toml"}
+    left = (network.homes / "head/head2.invitation").stat()
+    assert (left.st_mode & 0o777, left.st_uid) == (0o600, int(cluster["head"].host.output(["id", "-u", "someone"])))
+
+
+def test_a_service_reloads_and_says_when_it_cannot(cluster):
+    for service in (cluster["head"], cluster["gpu1"]):
+        assert service.reload().returncode == 0
+        wait_until(lambda service=service: "reloaded after SIGHUP" in service.server.log(), "the reload")
+    keys = cluster["head"].host.path("/etc/kvrelay/api.key")
+    good = keys.read_text()
+    keys.write_text(good + "two words\n")
+    refused = cluster["head"].reload()
+    keys.write_text(good)
+    assert (refused.returncode, "/etc/kvrelay/api.key, line 2: " in refused.stderr) == (1, True), refused.stderr
 
 
 def test_a_stranger_on_the_network_is_refused(cluster, laptop):
@@ -138,13 +110,15 @@ def test_a_stranger_on_the_network_is_refused(cluster, laptop):
     # Even with the token, it lacks a certificate.
     drain = ["kvrelay", "drain", "gpu1:50061", "--tls-ca", f"{CERTS}/ca.crt"]
     assert "no worker answers" in laptop.run([*drain, "--cluster-token-file", f"{CERTS}/cluster.token"]).stderr
-    assert "Permission denied" in cluster["gpu1"].host.run(["cat", "/etc/kvrelay/tls.key"], "someone").stderr
+
+
+def as_client(command, address="head:50051"):
+    return ["kvrelay", *command, "--grpc", address, "--tls-ca", f"{CERTS}/ca.crt", "--api-key-file", f"{CERTS}/api.key"]
 
 
 def wait_idle(laptop):
     def is_idle(address):
-        flags = ["--grpc", address, "--tls-ca", f"{CERTS}/ca.crt", "--api-key-file", f"{CERTS}/api.key"]
-        status = json.loads(laptop.output(["kvrelay", "status", "--json", *flags]))
+        status = json.loads(laptop.output(as_client(["status", "--json"], address)))
         return [(w["healthy"], w["slots_busy"], w["cells_used"]) for w in status["workers"]] == [(True, 0, 0)] * 2
 
     wait_until(lambda: is_idle("head:50051") and is_idle("head2:50051"), "two workers that hold nothing")
@@ -178,12 +152,12 @@ def test_no_request_fails_in_a_rolling_restart(cluster, laptop, model):
 
 def test_systemd_accepts_the_units(network):
     program("systemd-analyze")
-    units = sorted(ROOT.glob("deploy/hosts/*.service"))
     host = network.add("checker")  # where the units' program exists
     host.folder("/run")
     host.folder("/tmp")
+    units = [line for line in host.output(["kvrelay", "export", "/tmp"]).split() if line.endswith(".service")]
     done = host.run(["systemd-analyze", "verify", "--man=no", *units])
-    assert len(units) == 2 and (done.returncode, done.stderr) == (0, "")
+    assert len(units) == 4 and (done.returncode, done.stderr) == (0, "")
 
 
 def test_hosts_end_with_a_test_that_is_killed(network, tmp_path):
