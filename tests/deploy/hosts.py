@@ -63,7 +63,8 @@ class Host:
         script = [["hostname", name], ["mount", "-t", "proc", "proc", self.folder("/proc")]]
         script.append(["mount", "-o", "bind,ro", "/sys", self.folder("/sys")])
         script += [["mount", "--bind", device, self.write(device, "")] for device in _DEVICES]
-        for source in filter(os.path.exists, sorted({*_SYSTEM, sys.base_prefix, sys.prefix, str(ROOT)})):
+        packages = [path for path in sys.path if path.endswith("site-packages")]
+        for source in filter(os.path.exists, sorted({*_SYSTEM, sys.base_prefix, sys.prefix, *packages, str(ROOT)})):
             script.append(["mount", "-o", "bind,ro", source, self.folder(source)])
         script += [["mount", "--bind", source, self.folder(target)] for target, source in shared.items()]
         lines = [shlex.join(map(str, command)) for command in script]

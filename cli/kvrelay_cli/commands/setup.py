@@ -35,7 +35,9 @@ def _own_name() -> str:
 
 def _read_invitation(source: str, server: str) -> Invitation:
     data = sys.stdin.buffer.read() if source == _STDIN else Path(source).read_bytes()
-    invitation = Invitation.parse(data.decode("utf-8-sig", "replace"), "the input" if source == _STDIN else source, server)
+    invitation = Invitation.parse(
+        data.decode("utf-8-sig", "replace"), "the input" if source == _STDIN else source, server
+    )
     invitation.check_same_cluster()
     return invitation
 
@@ -114,6 +116,8 @@ def _set_up(
     invitation = _read_invitation(join, service.server) if join else None
     settings = _draft(service, arguments, invitation)
     values = settings_files.values_of_draft(service.server, settings, service.settings_file)
+    if service.server == "host" and not values["models_dir"]:
+        raise click.UsageError("give --models-dir, a folder of GGUF files")
     paths = list(settings_files.paths_in(service.server, values))
     service = dataclasses.replace(service, listen=values.get("listen", ""), cache_dir=values.get("cache_dir"))
     owner = accounts.ensure(service.user)
