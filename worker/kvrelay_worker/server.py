@@ -10,12 +10,11 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any, NoReturn
 
-from kvrelay.errors import ConfigurationError
 from kvrelay.v1.operator_pb2_grpc import add_LinkServiceServicer_to_server, add_OperatorServiceServicer_to_server
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S, MAX_MESSAGE_BYTES
-from kvrelay_common.network import Listener, is_wildcard, split_address
+from kvrelay_common.network import Listener, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
 from kvrelay_worker.config import WorkerConfig
@@ -55,7 +54,7 @@ async def serve(
 
     Raises ConfigurationError, ModelError or ListenError if the worker cannot start, and ModelError if its engine fails.
     """
-    _check_addresses(config)
+    config.check_addresses()
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
     sys.setswitchinterval(0.0005)
     keep_freed_memory()
@@ -67,14 +66,6 @@ async def serve(
         legacy = await worker.run(stop, companion)
     if legacy and not stop.is_set():
         succession.start_successor(legacy)
-
-
-def _check_addresses(config: WorkerConfig) -> None:
-    config.security.check_worker(config.listen)
-    if config.metrics:
-        config.security.check_metrics(config.metrics)
-    if config.advertise and (is_wildcard(config.advertise) or not split_address(config.advertise)[1]):
-        raise ConfigurationError(f"--advertise {config.advertise} is not an address that another host can call")
 
 
 class _Worker:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import click
+
 from kvrelay_cli import options
 from kvrelay_cli.options import security
 from kvrelay_common.cores import usable_cores
@@ -31,4 +33,5 @@ def command(log_level: str, log_format: str, supervised: bool, **values: Any) ->
     values |= {"security": Security.take(values), "etcd": EtcdConfig.take(values)}
     config = WorkerConfig(**{"threads": usable_cores(), **options.given(values)})
     start_logging(log_level, config.id or config.role, log_format)
-    run_server(lambda stop, announce: serve(config, stop, announce), supervised=supervised)
+    companion = click.get_current_context().obj  # only where a host has started this worker
+    run_server(lambda stop, announce: serve(config, stop, announce, companion=companion), supervised=supervised)

@@ -4,7 +4,9 @@ from dataclasses import field
 
 import click
 
+from kvrelay.errors import ConfigurationError
 from kvrelay_common.etcd_config import EtcdConfig
+from kvrelay_common.network import is_wildcard, split_address
 from kvrelay_common.security import Security
 from kvrelay_common.settings import ADDRESS, setting, topic
 
@@ -24,6 +26,14 @@ class NodeConfig:
     )
     etcd: EtcdConfig | None = None
     security: Security = field(default_factory=Security)
+
+    def check_addresses(self) -> None:
+        """Raises ConfigurationError for an address that would be unprotected, or that nobody could call."""
+        self.security.check_worker(self.listen)
+        if self.metrics:
+            self.security.check_metrics(self.metrics)
+        if self.advertise and (is_wildcard(self.advertise) or not split_address(self.advertise)[1]):
+            raise ConfigurationError(f"--advertise {self.advertise} is not an address that another host can call")
 
 
 @topic("Scheduling")
