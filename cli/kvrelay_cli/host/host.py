@@ -242,7 +242,7 @@ class Host:
     async def _try_out(self, model: Model, offer: Offer) -> None:
         """Checks a loaded model's new files, before a worker that serves is given up for them."""
         try:
-            process = await self._launcher.take_process()
+            process = await Process.start()  # the one that stands by is for the load that follows
         except OSError as error:
             ending = Ending(1, f"cannot start a process: {error.strerror}", Trouble.ACCIDENT)
         else:
