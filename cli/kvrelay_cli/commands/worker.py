@@ -6,6 +6,7 @@ import click
 
 from kvrelay_cli import options
 from kvrelay_cli.options import security
+from kvrelay_cli.options.reloading import reloader_for
 from kvrelay_common.cores import usable_cores
 from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.logs import start_logging
@@ -34,4 +35,8 @@ def command(log_level: str, log_format: str, supervised: bool, **values: Any) ->
     config = WorkerConfig(**{"threads": usable_cores(), **options.given(values)})
     start_logging(log_level, config.id or config.role, log_format)
     companion = click.get_current_context().obj  # only where a host has started this worker
-    run_server(lambda stop, announce: serve(config, stop, announce, companion=companion), supervised=supervised)
+    reloader = reloader_for(config.security)
+    run_server(
+        reloader.around(lambda stop, announce: serve(config, stop, announce, companion=companion)),
+        supervised=supervised,
+    )

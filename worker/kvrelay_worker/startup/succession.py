@@ -8,6 +8,8 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import NoReturn
 
+from kvrelay_common import hangups
+
 _VARIABLE = "_KVRELAY_LEGACY"
 # A file that has not changed for this long is taken to be completely written.
 _QUIET_S = 1.0
@@ -41,7 +43,8 @@ def start_successor(legacy: Legacy) -> NoReturn:
     if len(json.dumps(legacy.served_models)) > _MAX_NAMES_CHARS:
         values["served_models"] = []
     logging.shutdown()
-    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _VARIABLE: json.dumps(values)})
+    with hangups.held():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _VARIABLE: json.dumps(values)})
 
 
 def _stamps(files: list[str]) -> Stamps:
