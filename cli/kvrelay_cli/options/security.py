@@ -9,6 +9,7 @@ import click
 from kvrelay import Client, CredentialOptions
 from kvrelay_cli.options import coordinators
 from kvrelay_cli.options.base import together, under
+from kvrelay_cli.ports import naming_wrong_ports
 from kvrelay_common.etcd_config import EtcdConfig
 
 _security, _etcd = under("Security"), under("Discovery through etcd")
@@ -77,7 +78,8 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(grpc: tuple[str, ...], **values: Any) -> None:
-        with Client(grpc, **take_credentials(values)) as client:
+        credentials = take_credentials(values)
+        with naming_wrong_ports(grpc, credentials), Client(grpc, **credentials) as client:
             command(client=client, **values)
 
     decorated: Callable[..., None] = together(coordinators, caller)(run)
