@@ -14,6 +14,7 @@ from kvrelay_common.metrics import WAIT_BUCKETS_S, Flow, counter, gauge, new_reg
 from kvrelay_common.security import Security
 from kvrelay_coordinator.core.lifecycle.timeline import PHASES
 from kvrelay_coordinator.observe.key_metrics import KeyMetrics
+from kvrelay_coordinator.observe.models import model_metrics
 from kvrelay_coordinator.observe.record import OK, Record
 
 _ERRORS = (
@@ -141,6 +142,7 @@ class Metrics:
         yield counter("kvrelay_fallbacks", "Work that was done again, or elsewhere.", fallbacks, "reason")
         yield from self.keys.read(list(self._meters))
         yield from _fleet(status)
+        yield from model_metrics(status)
 
 
 def _fleet(status: pb.GetStatusResponse) -> Iterator[Metric]:

@@ -30,7 +30,7 @@ from kvrelay_coordinator.requests.lifecycle import Lifecycle
 from kvrelay_coordinator.requests.outbox import Outbox
 from kvrelay_coordinator.requests.preparer import Preparer
 from kvrelay_coordinator.requests.slices import in_slices
-from kvrelay_coordinator.requests.status import describe_cluster
+from kvrelay_coordinator.requests.status import describe_cluster, describe_models
 from kvrelay_coordinator.requests.teams import rules, sight
 from kvrelay_coordinator.requests.teams.quotas import Quotas, Standing
 
@@ -44,7 +44,10 @@ T = TypeVar("T")
 
 
 class Generation:
-    """An admitted request. Iterating gives its Progress and Delta events, or raises a KvrelayError."""
+    """An admitted request. Iterating gives its Progress and Delta events, or raises a KvrelayError.
+
+    If it is bound again before its first Delta, `started` changes, and comes as an event too.
+    """
 
     def __init__(self, started: pb.Started, outbox: Outbox) -> None:
         self.started, self._outbox = started, outbox
@@ -67,6 +70,8 @@ class Relay:
 
     def __init__(self, config: CoordinatorConfig, fleet: Fleet, spans: "Spans | None" = None) -> None:
         self.config, self._fleet, self.caller = config, fleet, ANYONE
+        # For an operator's loads and unloads. Whoever uses it checks the credential.
+        self.supply = fleet.supply
         self.observer = Observer(self.status, config.security, spans)
         self._preparer, dispatcher = Preparer(config, fleet), Dispatcher(fleet, config)
         metrics = self.observer.metrics
@@ -94,10 +99,10 @@ class Relay:
 
     @property
     def is_ready(self) -> bool:
-        return any(view.ready for view in self._fleet.views)
+        return self._fleet.catalog.takes_requests
 
     def models(self) -> list[pb.Model]:
-        return sight.own_models(self.caller.key, catalog.list_models(self._fleet.views))
+        return sight.own_models(self.caller.key, describe_models(self._fleet))
 
     def model(self, name: str) -> pb.Model | None:
         """The model that a name means, or None if it is too early to say. Raises as a request for it would."""

@@ -16,6 +16,7 @@ from kvrelay_coordinator.api import defaults
 from kvrelay_coordinator.observe.key_metrics import KeyMetrics, Refusal
 from kvrelay_coordinator.observe.record import REQUEST_ID_HEADER, Record
 from kvrelay_coordinator.requests.relay import Relay
+from kvrelay_coordinator.requests.waiting import reporting_loads
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -74,10 +75,15 @@ class InferenceService:
     @typed_errors
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         defaults.fill_in(request, self._relay.config)
-        async with self._recorded(context) as (relay, record), relay.generate(request, record) as generation:
-            await context.write(pb.GenerateResponse(started=generation.started))
-            async for event in generation:
-                await context.write(event)
+
+        async def report(progress: pb.Progress) -> None:
+            await context.write(pb.GenerateResponse(progress=progress))
+
+        with reporting_loads(report if request.progress else None):
+            async with self._recorded(context) as (relay, record), relay.generate(request, record) as generation:
+                await context.write(pb.GenerateResponse(started=generation.started))
+                async for event in generation:
+                    await context.write(event)
 
     @typed_errors
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:

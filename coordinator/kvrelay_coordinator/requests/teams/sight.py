@@ -34,7 +34,7 @@ def own_name(key: Key, name: str, models: Sequence[pb.Model], catalog: Catalog) 
     if key.models is None:
         return name
     own = own_models(key, models)
-    if named := [model for model in own if name in names_of(model.name)]:
+    if named := [model for model in own if name in (model.name, *model.aliases)]:
         # Another team's model may have the same alias.
         return name if name in key.models else max(named, key=lambda model: model.workers).name
     try:
@@ -57,6 +57,12 @@ def own_workers(key: Key, workers: Sequence[WorkerView]) -> Sequence[WorkerView]
     return [worker for worker in workers if may_use(key, worker.model)]
 
 
+def _own_host(key: Key, host: pb.HostStatus) -> pb.HostStatus:
+    held = [model for model in host.models if may_use(key, model.name)]
+    kept = ("id", "address", "state", "models_max", "detail")
+    return pb.HostStatus(models=held, **{name: getattr(host, name) for name in kept})
+
+
 def own_status(key: Key, status: pb.GetStatusResponse) -> pb.GetStatusResponse:
     """The status without other models and their workers. Its totals stay those of the whole coordinator."""
     if key.models is None:
@@ -64,8 +70,12 @@ def own_status(key: Key, status: pb.GetStatusResponse) -> pb.GetStatusResponse:
     workers = [worker for worker in status.workers if may_use(key, worker.model)]
     ids = {worker.id for worker in workers}
     totals = ("queued", "running", "requests", "handoffs", "fallbacks", "moves")
+    models = own_models(key, status.models)
+    offering = {host for model in models for host in model.hosts}
     return pb.GetStatusResponse(
         workers=workers,
+        models=models,
+        hosts=[_own_host(key, host) for host in status.hosts if host.id in offering],
         mismatches=[one for one in status.mismatches if {one.prefill_worker, one.decode_worker} <= ids],
         links=[link for link in status.links if link.receiver in ids and link.sender in (*ids, "coordinator")],
         **{name: getattr(status, name) for name in totals},
