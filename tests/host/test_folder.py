@@ -68,6 +68,7 @@ def test_paths_start_from_the_models_folder_and_an_adapter_is_no_model(tmp_path)
         ({"a.toml": "ctx = 9\nslots: 1"}, "line 2"),
         ({"a.toml": "ctx = 9".encode("utf-16")}, "in UTF-8"),
         ({"a.toml": 'mmproj = "x\\u0000"'}, "a.toml"),
+        ({"a.toml": "lora = 'style.gguf'"}, "style.gguf does not exist"),
         ({"a.toml": "alias = 'good'"}, "the alias 'good' is a name of the model good"),
         ({"a.toml": "", "a.gguf.toml": ""}, "both hold its flags"),
         ({"a.gguf": "version https://git-lfs"}, "Git LFS pointer"),

@@ -157,6 +157,8 @@ class Folder:
             refusal = refusal or str(error)
         aliases = dict.fromkeys(alias.strip() for alias in (flags.pop("alias", None) or "").split(","))
         stamps |= {path: _stamp(path) for path in model_flags.named_files(flags)}
+        if missing := next((path for path, stamp in stamps.items() if stamp is None), None):
+            refusal = refusal or f"{missing} does not exist"
         contents = [stamp and stamp._replace(ctime_ns=0) for path, stamp in stamps.items() if path != flags_file]
         return Offer(
             name=name,

@@ -23,6 +23,7 @@ from kvrelay_common.process import cancel
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
+_NEEDS = {hpb.Want.NEED_SPARE: Need.SPARE, hpb.Want.NEED_WAITING: Need.WAITING}
 
 
 @dataclass
@@ -182,7 +183,7 @@ class Host:
                 by_model[want.model].append(want)
         for name, model in self.room.models.items():
             wants = by_model.get(name, [])
-            model.need = max((Need(want.need) if want.need in set(Need) else Need.NONE for want in wants), default=None)
+            model.need = max((_NEEDS.get(want.need, Need.NONE) for want in wants), default=None)
             model.held_weights = frozenset(weights for want in wants for weights in want.held_weights)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

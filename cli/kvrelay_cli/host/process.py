@@ -1,4 +1,4 @@
-"""The host's end of a process that runs `hosted`."""
+"""The host's end of a process that runs `commands/hosted.py`."""
 
 import asyncio
 import json
@@ -47,7 +47,7 @@ class Process:
         """Raises OSError."""
         # A session of its own, so that Ctrl-C reaches only the host, which then stops its workers in order.
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "kvrelay_cli.host.hosted"),
+            *(sys.executable, "-P", "-m", "kvrelay_cli.commands.hosted"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=environment(),

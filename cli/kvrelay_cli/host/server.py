@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -54,7 +54,7 @@ async def serve(
         await listener.set_serving(True)
         await listener.server.start()
         stack.push_async_callback(listener.stop, None)
-        work = [stop.wait(), keep_running("keeping time", host.keep_time)]
+        work: list[Coroutine[Any, Any, object]] = [stop.wait(), keep_running("keeping time", host.keep_time)]
         work.append(keep_running("following the folder", host.follow_folder))
         if config.etcd:
             from kvrelay_worker.startup.registration import register
