@@ -80,7 +80,7 @@ def _secrets(value: Any) -> list[str]:
 
 
 def _models(value: Any) -> frozenset[str]:
-    return frozenset(name.strip() for names in _texts(value) for name in names.split(",") if name.strip())
+    return frozenset(name.strip() for name in _texts(",".join(_texts(value)).split(",")))
 
 
 def _integer(low: int, high: int) -> Callable[[Any], int]:

@@ -37,6 +37,7 @@ node = together(
 front = together(
     _security("--api-key", "A key that clients may use. May be repeated.", multiple=True),
     _security("--api-key-file", "A file with a key on each line.", metavar="FILE"),
+    _security("--keys", "A TOML file of named keys, each with its priority, models and limits.", metavar="FILE"),
     _security("--front-cert", "A certificate for --grpc and --http, in place of the node's.", metavar="FILE"),
     _security("--front-key", "Its key.", metavar="FILE"),
 )
