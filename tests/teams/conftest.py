@@ -34,7 +34,7 @@ class Teams:
         self._stack, self._path, both = stack, rig.folder / "keys.toml", {"cluster_token": "sk-operator"}
         self.write_keys(KEYS)
         self.small = rig.worker(tiny(), "both", alias="small,chat", ctx=4096, slots=4, **both)
-        rig.worker(tiny("qwen3"), "both", alias="hidden,chat", ctx=512, **both)
+        rig.worker(tiny("gemma3"), "both", alias="hidden,chat", ctx=512, **both)
         rig.worker(tiny_models.write_encoder(rig.folder / "encoder.gguf"), "both", alias="hidden-embedder", **both)
         front = {"http": "127.0.0.1:0", "keys": str(self._path), "api_key": "sk-plain", "log_format": "json"}
         self.coordinator = rig.coordinator(**front, **both)
