@@ -25,7 +25,7 @@ _FOR_CLIENTS = ("/kvrelay.v1.InferenceService/", "/kvrelay.v1.RequestService/", 
 _LOAD_STATE = "/kvrelay.v1.InferenceService/LoadState"
 
 
-def gate(security: Security, metrics: KeyMetrics | None = None) -> Gate:
+def gate(security: Security, metrics: KeyMetrics) -> Gate:
     """Lets a client's calls through with an API key, and all others with the cluster's credential."""
 
     def admit(method: str, headers: Headers) -> None:
@@ -35,8 +35,7 @@ def gate(security: Security, metrics: KeyMetrics | None = None) -> Gate:
             else:
                 security.admit_operator(headers)
         except KvrelayError as error:
-            if metrics:
-                metrics.refused(security.identify(headers, "").key, Refusal(error.code))
+            metrics.refused(security.identify(headers, "").key, Refusal(error.code))
             raise
 
     return Gate(admit)

@@ -26,7 +26,7 @@ def on_behalf(relay: Relay, exchange: Exchange) -> Relay:
 class RequireKey:
     """An application in front of another. A browser's preflight has no key, but is answered before it gets here."""
 
-    def __init__(self, app: ASGIApp, security: Security, metrics: KeyMetrics | None = None) -> None:
+    def __init__(self, app: ASGIApp, security: Security, metrics: KeyMetrics) -> None:
         self._app, self._security, self._metrics = app, security, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,8 +38,7 @@ class RequireKey:
             elif scope["path"] not in OPEN_PATHS:
                 self._security.admit_client(headers)
         except (AuthenticationError, PermissionDeniedError) as error:
-            if self._metrics:
-                self._metrics.refused(self._security.identify(headers, "").key, Refusal(error.code))
+            self._metrics.refused(self._security.identify(headers, "").key, Refusal(error.code))
             told = {"www-authenticate": "Bearer"}
             if given := client_request_id(headers):
                 told[REQUEST_ID_HEADER] = given

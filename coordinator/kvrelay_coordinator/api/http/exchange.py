@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from json.encoder import encode_basestring_ascii
 from typing import Any, Protocol, TypeVar
@@ -87,7 +87,7 @@ class Exchange:
         self.upload = Upload(self.request, uploads)
         self._cutoff = asyncio.timeout(None)
         self._helpers: list[asyncio.Task[None]] = []
-        self._running = self._spoke = False
+        self._running = self._spoke = self._has_begun = False
         self._stream: Dialect | None = None
         self._request_id = ""
         # Gives more headers for the response, whatever its status, at the moment when it starts.
@@ -111,7 +111,7 @@ class Exchange:
             forget_frames(cause)
             if self._stream:
                 await self._write(self._stream.failure(error))
-            response = None if self._stream else error_response(error, path=self.request.scope["path"])
+            response = None if self._stream or self._has_begun else error_response(error, path=self.request.scope["path"])
         if response is None:
             await self._send({"type": "http.response.body", "body": b""})
         else:
@@ -172,6 +172,14 @@ class Exchange:
         async with aclosing(stream.events()) as events:
             async for text in events:
                 await self._write(text)
+
+    async def send_json(self, parts: AsyncIterable[str]) -> None:
+        """Sends a JSON body as it is made, and as fast as the client reads. Making it must raise no error."""
+        headers = [(b"content-type", b"application/json"), *self._own_headers()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._has_begun = True
+        async for text in parts:
+            await self._write(text)
 
     def _write(self, events: str) -> Awaitable[None]:
         self._spoke = True

@@ -57,7 +57,7 @@ class Quotas:
 
     @contextmanager
     def hold(self, record: Record, n_choices: int, *, is_resumed: bool) -> Iterator[None]:
-        """Counts the request as running during the block. Raises RateLimitError if its key is at a limit."""
+        """Counts the request as running during the block. Raises RateLimitError if its key has no room for it."""
         key, usage = record.key, self._settled(record.key)
         if is_resumed and key.max_running:
             # The broken stream may still be here, if the client noticed the break first.
@@ -65,7 +65,6 @@ class Quotas:
                 broken.cancel("the stream was resumed")
                 del usage.held[broken]
         self._check_running(key, usage, n_choices)
-        self._check_tokens(key, usage, 1)
         usage.held[record] = held = _Held(n_choices)
         try:
             yield
@@ -78,7 +77,8 @@ class Quotas:
     def charge(self, record: Record, n_tokens: int, *, is_resumed: bool) -> None:
         """Takes a held request's prompts from its key's tokens, or raises RateLimitError.
 
-        A resumed stream may overdraw them, as it could have done by running on.
+        Only now is it known how long the request would have to wait. A resumed stream may overdraw the tokens,
+        as it could have done by running on.
         """
         key, usage = record.key, self._settled(record.key)
         if key.tokens_per_minute and (held := usage.held.get(record)):
