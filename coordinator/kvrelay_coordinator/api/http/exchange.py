@@ -111,7 +111,9 @@ class Exchange:
             forget_frames(cause)
             if self._stream:
                 await self._write(self._stream.failure(error))
-            response = None if self._stream or self._has_begun else error_response(error, path=self.request.scope["path"])
+            response = (
+                None if self._stream or self._has_begun else error_response(error, path=self.request.scope["path"])
+            )
         if response is None:
             await self._send({"type": "http.response.body", "body": b""})
         else:
