@@ -23,6 +23,7 @@ class Reason(StrEnum):
     PREFILL_LOST = "prefill_lost"
     DECODE_LOST = "decode_lost"
     ENGINE_FAILED = "engine_failed"
+    LENDER_LOST = "lender_lost"
     CACHE_DAMAGED = "cache_damaged"
     MODEL_CHANGED = "model_changed"
     # Nothing is wrong with the request or the worker.

@@ -18,13 +18,15 @@ from kvrelay_common.network import Listener, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.errors import FileChangedError, ModelError, UnfitError
+from kvrelay_worker.errors import FileChangedError, ModelError, TooLargeError, UnfitError
 from kvrelay_worker.helpers import Helpers
+from kvrelay_worker.lending.borrower.group import Group, LenderLostError, LendersChangedError, check_settings
 from kvrelay_worker.models.watch import FileWatch
 from kvrelay_worker.pooling.runtime import PoolingRuntime
 from kvrelay_worker.rpc.operations import LinkService, OperatorService
 from kvrelay_worker.rpc.service import WorkerService
 from kvrelay_worker.rpc.standing import Standing
+from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.startup import succession
 from kvrelay_worker.startup.assembly import Parts, assemble
@@ -37,6 +39,8 @@ log = logging.getLogger(__name__)
 _DRAIN_S, _MOVE_S = 5.0, 3.0
 # An unfit worker stays only until the coordinators have heard why their streams must move.
 _UNFIT_DRAIN_S = 1.0
+# A load that failed with all its lenders is tried again after this long: they may have more room by then.
+_RETRY_LOAD_S = 30.0
 _SERVICES = ("kvrelay.v1.WorkerService", "kvrelay.v1.OperatorService", "kvrelay.v1.LinkService")
 
 # Runs beside a worker that a host has started. When it returns, the worker stops.
@@ -50,11 +54,12 @@ async def serve(
     parts: Parts | None = None,
     companion: Companion | None = None,
 ) -> None:
-    """Runs a worker until `stop` is set. If one of its model's files changes, the process executes itself again.
+    """Runs a worker until `stop` is set. If its model's files or its lenders change, the process executes itself again.
 
     Raises ConfigurationError, ModelError or ListenError if the worker cannot start, and ModelError if its engine fails.
     """
     config.check_addresses()
+    check_settings(config)
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
     sys.setswitchinterval(0.0005)
     keep_freed_memory()
@@ -82,6 +87,8 @@ class _Worker:
         worker_id = config.id or f"{socket.gethostname()}:{split_address(self._listener.address)[1]}"
         self._standing = Standing(config, worker_id, self._listener.set_serving)
         self._thread, self._files = EngineThread(), FileWatch()
+        self._lenders = Group(config, worker_id, self._standing.changed)
+        self._standing.describe_lenders = self._lenders.describe
         if legacy:
             self._standing.draining = legacy.draining
             self._standing.served_models = dict.fromkeys(legacy.served_models)
@@ -93,7 +100,9 @@ class _Worker:
         add_WorkerServiceServicer_to_server(service, server)  # type: ignore[arg-type]
         add_OperatorServiceServicer_to_server(OperatorService(standing), server)  # type: ignore[arg-type]
         add_LinkServiceServicer_to_server(LinkService(standing, config.security.node), server)  # type: ignore[arg-type]
+        self._lenders.start(self._legacy.lost_lenders if self._legacy else {})
         stack.push_async_callback(self._close_runtime)
+        stack.push_async_callback(self._lenders.close)
         if config.metrics:
             from kvrelay_worker.rpc.metrics_listener import listening
 
@@ -115,6 +124,8 @@ class _Worker:
         """Returns once it has left service; with a legacy if the model is to be loaded afresh."""
         config, standing = self._config, self._standing
         work = [self._load_and_serve(), self._watch_files(), stop.wait()]
+        if config.rpc:
+            work.append(self._lenders.watch(lambda: not standing.open_calls))
         if companion:
             work.append(companion(standing))
         if config.etcd:
@@ -125,13 +136,18 @@ class _Worker:
         try:
             for finished in await first_of(*tasks):
                 finished.result()
-            await self._shut_down()
+            await self._shut_down("the worker is shutting down")
             return None
-        except FileChangedError as error:
+        except (FileChangedError, LenderLostError) as error:
             log.error("%s: leaving service, to load the model afresh", error)
-            files = sorted({*map(str, self._files.paths), *(self._legacy.files if self._legacy else ())})
-            legacy = succession.Legacy(self._addresses, files, standing.draining, list(standing.served_models))
-            await self._give_up(Fault(Reason.MODEL_CHANGED, str(error)))
+            legacy = self._bequeath(error)
+            reason = Reason.LENDER_LOST if isinstance(error, LenderLostError) else Reason.MODEL_CHANGED
+            await self._give_up(Fault(reason, str(error)))
+            return legacy
+        except LendersChangedError as error:
+            log.info("%s: leaving service, to load the model afresh", error)
+            legacy = self._bequeath(error)
+            await self._shut_down(str(error))
             return legacy
         except UnfitError as error:
             await self._give_up(Fault(Reason.ENGINE_FAILED, str(error)))
@@ -139,32 +155,62 @@ class _Worker:
         finally:
             await cancel(*tasks)
 
-    async def _load_and_serve(self) -> None:
-        """Raises what the engine thread ends with. After a change of files, a failed load waits for the next change."""
-        stamps = await succession.until_quiet(self._legacy.files) if self._legacy else []
+    def _bequeath(self, cause: Exception) -> succession.Legacy:
+        files = sorted({*map(str, self._files.paths), *(self._legacy.files if self._legacy else ())})
+        standing = self._standing
+        return succession.Legacy(
+            self._addresses,
+            files,
+            standing.draining,
+            list(standing.served_models),
+            files_changed=isinstance(cause, FileChangedError),
+            lost_lenders=self._lenders.lost,
+        )
+
+    async def _await_remedy(self, error: ModelError, stamps: succession.Stamps) -> NoReturn:
+        """After a failed load: raises the error, or waits until another try may succeed and raises what asks for it."""
+        if isinstance(error, TooLargeError) and (missing := self._lenders.missing):
+            log.error("waiting for %s, since without: %s", ", ".join(missing), error)
+            await asyncio.Event().wait()  # the group's watch ends it
+        if not self._legacy:
+            raise error
+        log.error(
+            "%s: waiting for the model's files%s to be put right", error, " or lenders" if self._config.rpc else ""
+        )
         try:
-            await self._load()
+            async with asyncio.timeout(_RETRY_LOAD_S if self._config.rpc else None):
+                await succession.until_changed(self._legacy.files, stamps)
+        except TimeoutError:
+            raise LendersChangedError("the lenders may have room by now") from None
+        raise FileChangedError("the model's files have changed again")
+
+    async def _load_and_serve(self) -> None:
+        """Raises what the engine thread ends with."""
+        stamps = await succession.until_quiet(self._legacy) if self._legacy else []
+        attach_lenders = await self._lenders.choose(is_first=not self._legacy)
+        try:
+            await self._load(attach_lenders)
         except ModelError as error:
             self._files.check()
-            if not self._legacy:
-                raise
-            log.error("%s: waiting for the model's files to be put right", error)
-            await succession.until_changed(self._legacy.files, stamps)
-            raise FileChangedError("the model's files have changed again") from None
+            await self._await_remedy(error, stamps)
         assert self._standing.model is not None
         while not self._thread.ended.done():
             if self._standing.model.scheduler.watchdog.is_hopeless(time.monotonic()):
+                self._lenders.check_hang()
                 raise UnfitError("the engine has hung for good")
             await asyncio.wait([self._thread.ended], timeout=HEARTBEAT_S)
         self._thread.ended.result()
 
-    async def _load(self) -> None:
+    async def _load(self, attach_lenders: Callable[[], None]) -> None:
         config, thread, standing, address = self._config, self._thread, self._standing, self._listener.address
         links = Links(config.zstd, config.security.node, shared_at=address if config.shared_memory else None)
         self._files.survive_truncation()
-        loaded = thread.start(
-            lambda: assemble(config, self._parts, self._helpers, thread, links, standing.dispatch, self._files)
-        )
+
+        def load() -> Runtime | PoolingRuntime:
+            attach_lenders()
+            return assemble(config, self._parts, self._helpers, thread, links, standing.dispatch, self._files)
+
+        loaded = thread.start(load)
         await first_of(loaded, thread.ended)
         if not loaded.done():
             thread.ended.result()
@@ -191,10 +237,10 @@ class _Worker:
         await self._standing.set_draining(True)
         await self._standing.hand_back(why, move_s)
 
-    async def _shut_down(self) -> None:
+    async def _shut_down(self, why: str) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_S):
-                await self._hand_back(Fault(Reason.DRAINING, "the worker is shutting down"), _MOVE_S)
+                await self._hand_back(Fault(Reason.DRAINING, why), _MOVE_S)
                 await self._standing.drained()
                 self._thread.stop()
                 if self._standing.model:

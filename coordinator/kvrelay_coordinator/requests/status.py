@@ -24,6 +24,8 @@ def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, n_preparing
         worker.CopyFrom(view.report.status)
         worker.id, worker.address, worker.role = view.id or view.address, view.address, view.role
         worker.state, worker.healthy = view.state, view.ready
+        worker.ClearField("lenders")
+        worker.lenders.extend(view.lenders)
         if view.state in ("unreachable", "loading"):
             worker.slots_busy = worker.cells_used = worker.open_calls = 0
         if view.state == "unreachable" and (detail := fleet.connections[view.address].failure):

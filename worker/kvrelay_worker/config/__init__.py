@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kvrelay_common.settings import setting, topic
 from kvrelay_worker.config.answers import AnswerConfig
 from kvrelay_worker.config.engine import EngineConfig
+from kvrelay_worker.config.lender import BorrowerConfig
 from kvrelay_worker.config.node import NodeConfig, WorkConfig
 from kvrelay_worker.config.state import StateConfig
 
@@ -37,7 +38,7 @@ class ServingConfig(ModelConfig, EngineConfig, SpeculationConfig, AnswerConfig, 
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerConfig(NodeConfig, ServingConfig):
+class WorkerConfig(NodeConfig, ServingConfig, BorrowerConfig):
     """All that one worker is told."""
 
     model: str

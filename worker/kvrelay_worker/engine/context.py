@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay_common.pages import Position, Tokens
-from kvrelay_worker.engine import library
+from kvrelay_worker.engine import library, remote
 from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
@@ -166,6 +166,7 @@ class Context:
             raise EngineError(f"llama_decode returned {status}: {library.take_errors()}")
         if not n_rows:
             llama_cpp.llama_synchronize(self._handle)  # a GPU may still be at work, and a step's time should say so
+            remote.wait_for(self._weights.devices)
             return [None] * len(runs)
         address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
         rows, results, end = _rows_at(address, n_rows, self._weights.vocabulary.size), list[Logits | None](), 0

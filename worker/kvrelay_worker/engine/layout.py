@@ -14,6 +14,8 @@ PLAIN_ATTENTION = "no flash attention"
 _DEFAULT_POOL_TOKENS = 16384
 _DEFAULT_EXACT_SLOT_TOKENS = 4096
 _GPU_BATCH_TOKENS = 2048
+# For lenders' CPUs, in passes of one page.
+_LENT_CPU_BATCH_TOKENS = 1024
 _MOST_PIPELINE_STAGES = 8
 # Each is a whole recurrent state for every slot, tens of MiB in a real model. A draft is no longer than their count.
 _MAX_SNAPSHOTS = 4
@@ -53,7 +55,12 @@ class Layout:
 def _gpu_batch_tokens(weights: Weights) -> int:
     """GPUs that share the layers work as a pipeline, which drains after every batch. So more need longer batches."""
     stages = len(weights.gpus) if weights.offload.split_mode == "layer" else min(len(weights.gpus), 1)
-    return _GPU_BATCH_TOKENS * min(stages, _MOST_PIPELINE_STAGES)
+    return (_GPU_BATCH_TOKENS if weights.on_gpu else _LENT_CPU_BATCH_TOKENS) * min(stages, _MOST_PIPELINE_STAGES)
+
+
+def _micro_batch_tokens(weights: Weights) -> int:
+    """A CPU gains nothing from a longer pass than a page's, and shorter ones fill a pipeline sooner."""
+    return PAGE_TOKENS if weights.gpus and not weights.on_gpu else MICRO_BATCH_TOKENS
 
 
 def _batch_tokens(weights: Weights, options: EngineOptions) -> int:
@@ -88,7 +95,7 @@ def lay_out(weights: Weights, options: EngineOptions) -> Layout:
         type_v=options.type_v,
         draft_tokens=options.draft_tokens,
         snapshots=min(options.draft_tokens, _MAX_SNAPSHOTS) if weights.is_hybrid or weights.is_recurrent else 0,
-        max_micro_batch_tokens=options.micro_batch_tokens or MICRO_BATCH_TOKENS,
+        max_micro_batch_tokens=options.micro_batch_tokens or _micro_batch_tokens(weights),
         batch_threads=options.batch_threads,
         flash_attention=options.flash_attention,
         kv_offload=options.kv_offload,

@@ -12,7 +12,7 @@ from typing import Any
 
 import llama_cpp
 
-from kvrelay_worker.engine import library, progress
+from kvrelay_worker.engine import library, progress, remote
 from kvrelay_worker.engine.offload import Offload, chosen_gpus, model_params
 from kvrelay_worker.engine.rope import Rope
 from kvrelay_worker.engine.vocabulary import Vocabulary
@@ -101,6 +101,8 @@ class Weights:
         if self.offload.split_mode == "tensor":  # llama.cpp shows them as one
             self.devices = chosen_gpus(self.offload)
         self.gpus = [] if self.offload.gpu_layers == 0 else [device.name for device in self.devices]
+        # False if any of those is a lender's CPU, which then sets the pace.
+        self.on_gpu = bool(self.gpus) and not any(map(remote.is_cpu, self.gpus))
         # As --gpu-layers counts them: with the output.
         self.layers = self._number("block_count") + 1
         self.has_experts = self._number("expert_count") > 1

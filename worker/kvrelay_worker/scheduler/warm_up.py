@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from kvrelay_common.pace import EFFICIENT_CHUNK
 from kvrelay_common.pages import START
+from kvrelay_worker.engine import remote
 from kvrelay_worker.engine.context import Run
 from kvrelay_worker.engine.engine import Engine
 from kvrelay_worker.scheduler.pace import FirstTimes
@@ -44,7 +45,8 @@ def _chunk_s(engine: Engine, count: int) -> float:
 
 def warm_up(engine: Engine) -> FirstTimes:
     """Leaves every slot empty. Raises EngineError."""
-    on_gpu, pass_tokens = bool(engine.weights.gpus), min(engine.context.shape.micro_batch_tokens, engine.batch_tokens)
+    on_gpu = not all(map(remote.is_cpu, engine.weights.gpus))
+    pass_tokens = min(engine.context.shape.micro_batch_tokens, engine.batch_tokens)
     _chunk_s(engine, 1)  # the first pass reads the weights from disk
     step_s = min(_chunk_s(engine, 1) for _ in range(_TIMED_STEPS))
     chunk_s = _chunk_s(engine, EFFICIENT_CHUNK)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.engine import fit, library
+from kvrelay_worker.engine import fit, library, remote
 from kvrelay_worker.engine.estimate import Estimator
 from kvrelay_worker.engine.layout import EngineOptions, lay_out
 from kvrelay_worker.engine.offload import Offload, chosen_gpus
@@ -33,7 +33,7 @@ _CACHE_SHARE = 1 / 8
 def lock_gpus(offload: Offload) -> Iterator[None]:
     """Makes workers that share a GPU load one at a time. Otherwise each would count on the same free memory."""
     with contextlib.ExitStack() as stack:
-        for name in sorted(gpu.name for gpu in chosen_gpus(offload)):
+        for name in sorted(gpu.name for gpu in chosen_gpus(offload) if gpu.name not in remote.lent):
             with contextlib.suppress(OSError):
                 stack.enter_context(cache.locked(cache.home() / "devices" / name, f"load a model on {name}"))
         yield
@@ -46,8 +46,7 @@ def _room(config: WorkerConfig, gpus: Sequence[library.Device]) -> tuple[dict[st
     for gpu in gpus:
         if memory := gpu.memory():
             room[gpu.name] = memory.free_bytes - margin_bytes
-            shares_ram = gpu.is_integrated or gpu.name.startswith("MTL")
-            share = (_GROWTH_SHARE_OF_RAM if shares_ram else _GROWTH_SHARE) / config.fit_share
+            share = (_GROWTH_SHARE_OF_RAM if remote.shares_ram(gpu) else _GROWTH_SHARE) / config.fit_share
             growth[gpu.name] = min(memory.free_bytes, int(memory.total_bytes * share)) - margin_bytes
         else:
             log.warning("%s does not report its memory: assuming that its share fits", gpu.name)
@@ -94,7 +93,7 @@ def settle(config: WorkerConfig, estimator: Estimator, options: EngineOptions) -
     chosen = fit.choose(wanted, freedom, problem)
     if flags := fit.changes(wanted, chosen, problem):
         log.warning("to fit in memory, running with %s", flags)
-    all_state_on_gpus = gpus and all_layers == weights.layers and config.kv_offload
+    all_state_on_gpus = weights.on_gpu and all_layers == weights.layers and config.kv_offload
     if all_state_on_gpus and replace(chosen, tensor_split=wanted.tensor_split) == wanted:
         chosen = fit.grow(chosen, freedom, replace(problem, room=growth_room), trained_tokens)
     for name, usage in needs(chosen).items():

@@ -1,11 +1,11 @@
-"""A worker whose files have changed executes its own command again, and so loads them in a fresh process image."""
+"""A worker whose files or lenders have changed executes its own command again, to load in a fresh process image."""
 
 import asyncio
 import json
 import logging
 import os
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import NoReturn
 
 from kvrelay_common import hangups
@@ -29,6 +29,10 @@ class Legacy:
     files: list[str]
     draining: bool
     served_models: list[str]
+    # False if it left because of its lenders.
+    files_changed: bool = True
+    # By their addresses: why they were lost.
+    lost_lenders: dict[str, str] = field(default_factory=dict)
 
 
 def inherited() -> Legacy | None:
@@ -58,10 +62,10 @@ def _stamps(files: list[str]) -> Stamps:
     return [stamp(file) for file in files]
 
 
-async def until_quiet(files: list[str]) -> Stamps:
-    """Waits until nobody seems to be writing the files. Returns how they then stand."""
+async def until_quiet(legacy: Legacy) -> Stamps:
+    """Waits until nobody seems to be writing the files, if they have changed. Returns how they then stand."""
     before = None
-    while (now := _stamps(files)) != before:
+    while (now := _stamps(legacy.files)) != before and legacy.files_changed:
         before = now
         await asyncio.sleep(_QUIET_S)
     return now

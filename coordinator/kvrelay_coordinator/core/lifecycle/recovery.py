@@ -19,7 +19,7 @@ _BLAMELESS = {
     Reason.SLOW_READER,
 }
 # The request itself could be the cause of these, and each costs other requests too.
-_HARMFUL = {Reason.DECODE_LOST, Reason.PREFILL_LOST, Reason.ENGINE_FAILED, Reason.NON_FINITE_LOGITS}
+_HARMFUL = {Reason.DECODE_LOST, Reason.PREFILL_LOST, Reason.ENGINE_FAILED, Reason.LENDER_LOST, Reason.NON_FINITE_LOGITS}
 _NON_FINITE = {Reason.NON_FINITE_LOGITS, Reason.NON_FINITE_STATE}
 _HANDOFF_TRIES = 3
 _TOTAL_FAILURES_FACTOR = 4

@@ -1,0 +1,1 @@
+"""The machine that offers its devices: `kvrelay lend`."""
