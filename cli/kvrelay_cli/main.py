@@ -15,6 +15,7 @@ _COMMANDS = (
     "up",
     "worker",
     "host",
+    "lend",
     "coordinator",
     "generate",
     "chat",
