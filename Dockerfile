@@ -16,13 +16,12 @@ FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda-run
 FROM ${BACKEND}-build AS build
 RUN apt-get update && apt-get install -y --no-install-recommends build-essential ca-certificates python3-venv \
     && rm -rf /var/lib/apt/lists/* && python3 -m venv /opt/kvrelay
-# For any x86-64 CPU with AVX2, and any 64-bit Arm. Each is named, since SOURCE_DATE_EPOCH turns their defaults off.
-ARG CPU_ARGS="-DGGML_NATIVE=OFF -DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
 ARG CMAKE_ARGS=""
 COPY requirements.lock /src/
-# In a layer of its own, since it takes minutes.
-RUN CMAKE_ARGS="-DGGML_RPC=ON $CPU_ARGS $BACKEND_ARGS $CMAKE_ARGS" \
-    /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock llama-cpp-python
+COPY scripts/build_engine.py scripts/engine.cmake /src/scripts/
+# In a layer of its own, since it takes minutes. Back ends load at run time: the best for the CPU, and CUDA if it can.
+RUN CMAKE_ARGS="$BACKEND_ARGS $CMAKE_ARGS" /opt/kvrelay/bin/python /src/scripts/build_engine.py --portable /wheels \
+    && /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock /wheels/*.whl
 COPY . /src
 RUN /opt/kvrelay/bin/pip install --no-cache-dir --constraint /src/requirements.lock "/src[otel]"
 

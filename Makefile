@@ -2,9 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-ENGINE := $(shell grep '^llama-cpp-python==' requirements.lock)
 
-.PHONY: demo test test-vulkan check bench setup tools engine proto baseline lock clean
+.PHONY: demo test test-vulkan check bench setup tools engine wheel proto baseline lock clean always
 
 demo: $(READY)
 	$(BIN)/kvrelay demo
@@ -43,19 +42,28 @@ setup: $(READY)
 tools:
 	@scripts/install_tools.sh
 
-$(READY): requirements.lock pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "kvrelay needs Python 3.11 or newer: try make PYTHON=python3.12"; exit 1; }
-	@command -v $(CXX) >/dev/null || command -v c++ >/dev/null || { echo "llama.cpp needs a C++ compiler."; exit 1; }
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@echo "Installing. The first time, this compiles llama.cpp: about 7 minutes on two cores, less on more."
-	CMAKE_ARGS="-DGGML_RPC=ON $$CMAKE_ARGS" $(BIN)/pip install --quiet --no-cache-dir --requirement requirements.lock
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(PYTHON) -m venv .venv
+
+# With CMAKE_ARGS set, the installed llama.cpp is compared with them every time.
+$(READY): requirements.lock pyproject.toml scripts/install_locked.py $(if $(CMAKE_ARGS),always) | $(BIN)/pip
+	@$(BIN)/python scripts/install_locked.py
 	@touch $@
 
-# Compiles llama.cpp again. pip's cache would hand back the last build, whatever CMAKE_ARGS says.
-engine: $(READY)
-	CMAKE_ARGS="-DGGML_RPC=ON $$CMAKE_ARGS" $(BIN)/pip install --no-cache-dir --force-reinstall --no-deps $(ENGINE)
+always:
+
+# Compiles llama.cpp again, with CMAKE_ARGS or else with the flags of the installed build.
+engine: | $(BIN)/pip
+	@$(BIN)/python scripts/install_locked.py --compile
+	@touch $(READY)
+
+# llama.cpp for any CPU of this architecture, and kvrelay, as wheels in dist/ to install on other hosts.
+wheel: | $(BIN)/pip
+	rm -f dist/llama_cpp_python-*.whl dist/kvrelay-*.whl
+	@$(BIN)/python scripts/build_engine.py --portable dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 proto: $(READY)
 	scripts/generate_proto.sh

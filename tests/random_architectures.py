@@ -24,7 +24,7 @@ def write_models(folder):
     includes = [f"-I{source / path}" for path in ("common", "include", "ggml/include", "vendor")]
     stand_ins = ["-Dcommon_init=llama_backend_init", "-Dtty_can_use_colors=llama_supports_rpc"]
     units = [source / "tests/test-llama-archs.cpp", source / "common/log.cpp", *stand_ins]
-    linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base"]
+    linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", min(libraries.glob("libggml-base.*"))]
     unlinked = ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
     program = folder / "architectures"
     subprocess.run(["c++", "-std=c++17", "-w", *includes, *units, *linked, *unlinked, "-o", program], check=True)
