@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kvrelay import Progress, Stream, Trace
+from kvrelay import HostStatus, Model, Progress, Stream, Trace
 
 
 def size(count: float) -> str:
@@ -48,6 +48,30 @@ def figures(title: str, columns: Mapping[str, Mapping[str, float]]) -> str:
     return table([[title, *columns], *rows]) + "\n"
 
 
+def _model_row(model: Model) -> list[object]:
+    status = "failed" if model.failure and model.status == "unloaded" else model.status or "-"
+    status += f" {model.load_progress:.0%}" if status == "loading" else ""
+    pool = f"{model.cells_used / model.cells:.0%}" if model.cells else "-"
+    offered = [size(model.size_bytes), len(model.hosts)] if model.hosts else ["-", "-"]
+    return [model.name, status, model.workers, model.running, model.queued, pool, *offered, ", ".join(model.aliases)]
+
+
+def models(listed: Sequence[Model]) -> str:
+    """A table of models, and below it why any of them could not be loaded."""
+    heading = ["MODEL", "STATUS", "WORKERS", "RUNNING", "QUEUED", "POOL", "SIZE", "HOSTS", "ALIASES"]
+    failures = [printable(f"{model.name} could not be loaded: {model.failure}") for model in listed if model.failure]
+    return "\n".join([table([heading, *map(_model_row, listed)]), *failures])
+
+
+def _host_row(host: HostStatus) -> list[object]:
+    held = [each.name if each.state == "loaded" else f"{each.name} ({each.state})" for each in host.models]
+    return [host.id, host.address, host.state, host.models_max, host.detail or ", ".join(held) or "-"]
+
+
+def hosts(listed: Sequence[HostStatus]) -> str:
+    return table([["HOST", "ADDRESS", "STATE", "MAX", "MODELS"], *map(_host_row, listed)])
+
+
 class ProgressBar:
     """Shows a request's progress on a terminal's standard error, until its first token."""
 
@@ -59,9 +83,12 @@ class ProgressBar:
         if self._closed:
             return
         if self._bar is None:
-            self._bar = tqdm(total=progress.total_tokens, unit=" tokens", leave=False)
+            self._bar = tqdm(leave=False)
         self._bar.set_description(progress.phase, refresh=False)
-        self._bar.n = progress.done_tokens
+        if progress.phase == "loading":
+            self._bar.total, self._bar.n, self._bar.unit = 100, round(100 * progress.load_progress), "%"
+        else:
+            self._bar.total, self._bar.n, self._bar.unit = progress.total_tokens, progress.done_tokens, " tokens"
         self._bar.refresh()
 
     def close(self) -> None:

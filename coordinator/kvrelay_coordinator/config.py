@@ -37,6 +37,11 @@ class RequestConfig:
         "Refuse a request for a name that no model has. Otherwise a cluster of one model answers to any name, except "
         "those of other models that it has served.",
     )
+    default_model: str | None = setting(
+        None,
+        "The model of a request that names none. Without --strict-models it also answers to any name that the cluster "
+        "does not know, and never has.",
+    )
     n_predict: int = setting(
         -1,
         "The max_tokens of a request that gives none. -1 is no limit.",
@@ -67,6 +72,7 @@ class PlacementConfig:
     )
     max_queue: int = setting(256, "Choices that may wait for a slot.", within=(0, None))
     worker_wait: float = setting(30.0, "How long a request waits while no worker is up.", kind=SECONDS)
+    load_wait: float = setting(3600.0, "How long a request waits for a host to load its model.", kind=SECONDS)
     worker_timeout: float = setting(4.0, "Seconds of silence after which a worker counts as frozen.", within=(1, 3600))
     max_failures: int = setting(
         5, "Workers that a request may lose in a row, with no new token, before it is stopped.", within=(1, None)
@@ -84,6 +90,12 @@ class CoordinatorConfig(FrontConfig):
 
     workers: tuple[str, ...] = setting(
         (), "Addresses, or DNS names that each stand for all their addresses. They may start later.", kind=ADDRESSES
+    )
+    expect_models: tuple[str, ...] = setting(
+        (),
+        "Models that may have no worker for now. Their requests wait and count in their metrics, so that an autoscaler "
+        "can start one.",
+        kind=Parsed("name,...", items_of),
     )
     http: str | None = setting(
         None, "Where to serve the HTTP APIs, /metrics and the live page. By default, nowhere.", kind=ADDRESS

@@ -8,8 +8,10 @@ import pytest
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.cluster.catalog import Binding
+from kvrelay_coordinator.core.cluster.catalog import Binding, Catalog
+from kvrelay_coordinator.core.cluster.directory import Directory
 from kvrelay_coordinator.fleet.fleet import WorkerLostError
+from kvrelay_coordinator.fleet.supply import Supply
 from kvrelay_coordinator.requests.preparer import Preparer
 
 BINDING = Binding("model", "weights", 4096, 100)
@@ -37,6 +39,7 @@ class Worker:
 
 def preparer_for(workers):
     fleet = SimpleNamespace(views=workers, connections={worker.address: worker for worker in workers})
+    fleet.supply = Supply({}, [], Directory([]), Catalog([]))
     preparer = Preparer(CoordinatorConfig(), fleet)
     return lambda **fields: asyncio.run(preparer.prepare(BINDING, wpb.PrepareRequest(**fields))).response.tokens
 

@@ -26,6 +26,9 @@ class Connection:
 
     def __init__(self, view: WorkerView, credentials: Credentials, host: str) -> None:
         self.view = view
+        self.dns_name = host
+        # A host runs it, and knows of its model whether or not it is there.
+        self.is_hosted = False
         self.target = with_host(view.address, host) if credentials.tls else view.address
         # What other workers call unless it advertises an address. They verify the same name as we do.
         self.peer_address = self.target

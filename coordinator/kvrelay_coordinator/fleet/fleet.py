@@ -1,6 +1,7 @@
-"""Keeps a connection to every worker, and notices when one joins, dies, freezes, comes back or leaves.
+"""Keeps a connection to every worker and host, and notices when one joins, dies, freezes, comes back or leaves.
 
 `views` and `connections` change in place. A worker stays in both for as long as a request has a claim or a call on it.
+A member counts as a worker until it reports as a host. It is then in `hosts`, and is the source that lists its workers.
 """
 
 import asyncio
@@ -8,23 +9,27 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NoReturn
 
 import grpc
 
 from kvrelay._credentials import Credentials
+from kvrelay.v1 import host_pb2 as hpb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.network import INSTANCE_HEADER, ip_of, without_host
 from kvrelay_common.network import describe_failure as describe
 from kvrelay_common.process import cancel, keep_running
 from kvrelay_coordinator.core.cluster.catalog import Catalog
 from kvrelay_coordinator.core.cluster.directory import Directory
+from kvrelay_coordinator.core.cluster.hosts import HostView
 from kvrelay_coordinator.fleet.connection import Connection, WorkerLostError
+from kvrelay_coordinator.fleet.hosts import HostLine
 from kvrelay_coordinator.fleet.links import LinkChecks
 from kvrelay_coordinator.fleet.served import ServedModels
 from kvrelay_coordinator.fleet.silence import SilenceClock
+from kvrelay_coordinator.fleet.supply import Supply
 
 __all__ = ["Connection", "Fleet", "WorkerLostError", "describe"]
 
@@ -32,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _RECONNECT_S = 0.2
 _SWEEP_S = 0.25
+_UNIMPLEMENTED = grpc.StatusCode.UNIMPLEMENTED
 # Among several models, one stays listed for this long while its only worker is replaced, and its requests wait.
 _LAST_OF_MODEL_S = 60.0
 
@@ -39,12 +45,25 @@ _LAST_OF_MODEL_S = 60.0
 class Fleet:
     """The workers of one coordinator. Its tasks start with it, and start again if a bug ends one."""
 
-    def __init__(self, silence_s: float, credentials: Credentials, *, strict_models: bool = False) -> None:
+    def __init__(
+        self,
+        silence_s: float,
+        credentials: Credentials,
+        *,
+        strict_models: bool = False,
+        default_model: str | None = None,
+        expect_models: Sequence[str] = (),
+    ) -> None:
         self.coordinator_id = secrets.token_hex(8)
         self.silence_s, self._credentials = silence_s, credentials
         self.directory = Directory([])
         self.views = self.directory.views
-        self.catalog = Catalog(self.views, strict=strict_models)
+        self.hosts: list[HostView] = []
+        self._host_lines: dict[str, HostLine] = {}
+        self.catalog = Catalog(
+            self.views, self.hosts, strict=strict_models, default=default_model or "", expected=expect_models
+        )
+        self.supply = Supply(self._host_lines, self.hosts, self.directory, self.catalog)
         self._served = ServedModels(self.catalog)
         self._silence = SilenceClock(silence_s)
         self.connections: dict[str, Connection] = {}
@@ -62,6 +81,7 @@ class Fleet:
             asyncio.create_task(keep_running("removing workers", self._sweep)),
             asyncio.create_task(keep_running("checking links", self.links.run)),
             asyncio.create_task(keep_running("timing silence", self._silence.run)),
+            asyncio.create_task(keep_running("asking for models", self.supply.run)),
         ]
 
     async def close(self) -> None:
@@ -74,6 +94,8 @@ class Fleet:
         await self._next_change.wait()
 
     def answers(self, address: str) -> bool:
+        if line := self._host_lines.get(address):
+            return line.view.answers
         return address in self.connections and self.connections[address].view.state != "unreachable"
 
     def listed_by(self, source: str) -> set[str]:
@@ -120,14 +142,13 @@ class Fleet:
         """Removes the workers that are leaving, once nothing uses them."""
         while True:
             await asyncio.sleep(_SWEEP_S)
-            now_s, gone = time.monotonic(), list[Connection]()
+            now_s = time.monotonic()
             for connection, since_s in list(self._leaving.items()):
                 if connection.in_use:
                     self._leaving[connection] = now_s
                 elif now_s - since_s > (_LAST_OF_MODEL_S if self._is_last_of_its_model(connection) else _SWEEP_S):
                     self._remove(connection)
-                    gone.append(connection)
-            if gone:
+            if gone := [each for each in self._followers if self.connections.get(each.view.address) is not each]:
                 self._notify()
                 await asyncio.sleep(_SWEEP_S)  # for whoever has just taken a connection, and not yet made its call
                 for connection in gone:
@@ -135,12 +156,21 @@ class Fleet:
                     del self._followers[connection]
 
     def _is_last_of_its_model(self, connection: Connection) -> bool:
+        if line := self._host_lines.get(connection.view.address):
+            elsewhere = {offer.name for host in self.hosts if host is not line.view for offer in host.offers}
+            return any(offer.name not in elsewhere for offer in line.view.offers)
         others = {view.model for view in self.views if view.model and view is not connection.view}
-        return bool(others and connection.view.model) and connection.view.model not in others
+        return (
+            not connection.is_hosted and bool(others and connection.view.model) and connection.view.model not in others
+        )
 
     def _remove(self, connection: Connection) -> None:
         view = connection.view
-        log.info("worker %s has left the cluster", view.id or view.address)
+        if line := self._host_lines.get(view.address):
+            log.info("host %s has left the cluster", line.view.id)
+        elif not connection.is_hosted:
+            log.info("worker %s has left the cluster", view.id or view.address)
+        self._drop_host(connection)
         self._followers[connection].cancel()
         self._forget_instance(connection)
         del self._leaving[connection], self.connections[view.address]
@@ -180,11 +210,14 @@ class Fleet:
     def _lose(self, connection: Connection, detail: str) -> None:
         """Marks a worker unreachable, and tells all that wait on it."""
         view = connection.view
+        if line := self._host_lines.get(view.address):
+            self._lose_host(connection, line.view, detail)
+            return
         # gRPC words one failure in many ways, so only a new kind is logged.
         refused = _is_about_credentials(detail)
         first = not connection.failure and not view.id
         if first or view.state != "unreachable" or refused != _is_about_credentials(connection.failure):
-            expected = (first or view.state == "draining") and not refused
+            expected = (first or view.state == "draining" or view.retiring) and not refused
             level = logging.INFO if expected else logging.WARNING
             log.log(level, "worker %s is unreachable: %s", view.id or view.address, detail)
         view.lost()
@@ -215,9 +248,10 @@ class Fleet:
         except TimeoutError:
             return f"it was silent for {self.silence_s:g} s"
         except grpc.aio.AioRpcError as error:
-            return describe(error)
+            return await self._attend(connection) if error.code() is _UNIMPLEMENTED else describe(error)
         finally:
             call.cancel()
+        self._serves_as_worker(connection)
         await self._stand_by(connection, instance)
         return None
 
@@ -237,6 +271,7 @@ class Fleet:
 
     def _take(self, connection: Connection, report: wpb.WatchResponse) -> None:
         view, status = connection.view, report.status
+        self._serves_as_worker(connection)
         if not status.address or status.address == view.address == without_host(connection.peer_address):
             status.address = connection.peer_address
         if connection in self._leaving and status.state == "ready":
@@ -250,6 +285,85 @@ class Fleet:
         if view.state == "stuck":
             connection.report_loss("its engine hangs")
         self._notify()
+
+    async def _attend(self, connection: Connection) -> str:
+        """Takes in the reports of a member that is no worker, and may be a host. Returns why they stopped."""
+        line = self._host_lines.get(connection.view.address) or HostLine(connection)
+        try:
+            async with self._silence.listening() as heard, line.attending() as call:
+                line.view.instance = str((await call.initial_metadata()).get(INSTANCE_HEADER) or "")
+                async for report in call:
+                    heard()
+                    self._take_host(connection, line, report)
+                return "it ended its reports"
+        except TimeoutError:
+            return f"it was silent for {self.silence_s:g} s"
+        except grpc.aio.AioRpcError as error:
+            return "it is neither a worker nor a host" if error.code() is _UNIMPLEMENTED else describe(error)
+
+    def _take_host(self, connection: Connection, line: HostLine, report: hpb.AttendResponse) -> None:
+        host = line.view
+        if host.address not in self._host_lines:
+            self._host_lines[host.address] = line
+            self.directory.hide(connection.view)
+        report.draining |= connection in self._leaving
+        if host not in self.hosts:
+            # A second address of one host stands by, or its room would count twice.
+            twin = next((other for other in self.hosts if other.instance == host.instance), None)
+            if twin and twin.answers:
+                host.update(report)
+                self._notify()
+                return
+            if twin:
+                self.hosts.remove(twin)
+                self._host_lines[twin.address].want([])
+            self.hosts.append(host)
+            host.lost("")
+        line.take(report)
+        self._served.remember(name for offer in host.offers for name in (offer.name, *offer.aliases))
+        models = () if connection in self._leaving else report.models
+        workers = {host.address_of(worker): worker for model in models for worker in model.workers}
+        for earlier in filter(None, map(self.connections.get, workers)):
+            # A new worker has the port of one that has ended, whose channel would be slow to try again.
+            if earlier in self._leaving and not earlier.in_use:
+                self._remove(earlier)
+        self.set_members(_source_of(host), workers, connection.dns_name)
+        for address, worker in workers.items():
+            hosted = self.connections[address]
+            hosted.is_hosted, hosted.view.retiring = True, worker.retiring
+            hosted.peer_address = f"{connection.peer_address.rpartition(':')[0]}:{worker.port}"
+        self.supply.refresh()
+        self._notify()
+
+    def _lose_host(self, connection: Connection, host: HostView, detail: str) -> None:
+        """Marks a host unreachable. Its workers stay for as long as they answer."""
+        if host.answers:
+            level = logging.INFO if host.state == "draining" else logging.WARNING
+            log.log(level, "host %s is unreachable: %s", host.id, detail)
+        host.lost(detail)
+        self.set_members(_source_of(host), [], keep_answering=True)
+        if connection in self._kept:
+            self._dismiss(connection)
+        self.supply.refresh()
+        self._notify()
+
+    def _drop_host(self, connection: Connection) -> bool:
+        """Forgets that the member is a host, and dismisses its workers. Returns whether it was one."""
+        if (line := self._host_lines.pop(connection.view.address, None)) is None:
+            return False
+        if line.view in self.hosts:
+            self.hosts.remove(line.view)
+        self.set_members(_source_of(line.view), [])
+        del self._listings[_source_of(line.view)]
+        return True
+
+    def _serves_as_worker(self, connection: Connection) -> None:
+        if self._drop_host(connection):
+            self.directory.show(connection.view)
+
+
+def _source_of(host: HostView) -> str:
+    return f"host {host.address}"
 
 
 def _is_about_credentials(detail: str) -> bool:

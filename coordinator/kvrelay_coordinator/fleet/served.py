@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
@@ -28,11 +28,15 @@ class ServedModels:
         self._grown = asyncio.Event()
         self._architectures: set[tuple[str, str]] = set()
 
-    def learn(self, report: wpb.WatchResponse) -> None:
-        """Takes in a report that the worker's view has already been updated with."""
-        if self._catalog.remember([*report.served_models, report.status.model]):
+    def remember(self, models: Iterable[str]) -> None:
+        if self._catalog.remember(models):
             self._grown.set()
             self._grown = asyncio.Event()
+
+    def learn(self, report: wpb.WatchResponse) -> None:
+        """Takes in a report that the worker's view has already been updated with."""
+        self.remember([*report.served_models, report.status.model])
+        self._catalog.note(report)
         model = report.status.model
         if model and (model, report.architecture) not in self._architectures:
             self._architectures.add((model, report.architecture))

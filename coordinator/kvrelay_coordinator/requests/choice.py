@@ -67,6 +67,11 @@ class Choice(Job):
         return len(self._accepted)
 
     @property
+    def has_spoken(self) -> bool:
+        """Whether anything that came of its weights may have reached the client."""
+        return bool(self._accepted or self._n_scored or self.tracer.is_finished)
+
+    @property
     def must_score_prompt(self) -> bool:
         """Whether the client still waits for some of the prompt's logprobs."""
         is_asked = self.admitted.request.HasField("prompt_logprobs")
@@ -202,4 +207,6 @@ class Choice(Job):
         if self.admitted.request.progress:
             progress = pb.Progress(choice=self.index, phase=phase, total_tokens=self.demand.prompt.n_tokens)
             progress.done_tokens, progress.cached_tokens = done_tokens, cached_tokens
+            if phase == "loading":
+                progress.load_progress = self.services.fleet.supply.loader.loading[self.demand.binding.model]
             self.admitted.outbox.progress(progress)

@@ -46,6 +46,7 @@ class Dispatcher:
         self._attempts: dict[Placement, Interruptible] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._has_reports = False
+        self._loader, fleet.supply.queue = fleet.supply.loader, self.queue
         fleet.on_change.append(self._on_report)
 
     def enqueue(self, ticket: Ticket) -> Placing:
@@ -93,7 +94,7 @@ class Dispatcher:
         self.dispatch()
 
     def dispatch(self) -> None:
-        self._carry_out(self.queue.dispatch(time.monotonic()))
+        self._carry_out(self.queue.dispatch(time.monotonic(), self._loader.loading))
         self._keep_ticking()
 
     def _on_report(self) -> None:

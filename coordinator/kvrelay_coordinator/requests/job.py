@@ -13,7 +13,7 @@ from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.keys import Key
 from kvrelay_common.logs import fields
 from kvrelay_coordinator.config import CoordinatorConfig
-from kvrelay_coordinator.core.cluster.catalog import Binding, Task, list_models, names_of
+from kvrelay_coordinator.core.cluster.catalog import Binding, Task
 from kvrelay_coordinator.core.lifecycle.attempt import Abort
 from kvrelay_coordinator.core.lifecycle.demand import Demand
 from kvrelay_coordinator.core.lifecycle.tracing import Tracer
@@ -65,7 +65,7 @@ class Services:
         if key.models is None:
             return model
         try:
-            return sight.own_name(key, model, list_models(self.fleet.views), self.fleet.catalog)
+            return sight.own_name(key, model, self.fleet.catalog.models(), self.fleet.catalog)
         except ModelNotFoundError:
             self.metrics.keys.refused(key, Refusal.MODEL)
             raise
@@ -98,7 +98,10 @@ class Request(ABC):
 
     @abstractmethod
     async def make_jobs(self) -> Sequence["Job"]:
-        """Binds the request to a model's weights, has its input tokenized, and makes its jobs."""
+        """Binds the request to a model's weights, has its input tokenized, and makes its jobs.
+
+        It is called again if the weights are replaced meanwhile, or later while `may_rebind` holds.
+        """
 
     def one_for_each_prompt(self, jobs: Sequence["Job"]) -> Sequence["Job"]:
         """The jobs whose prompts add up to the request's."""
@@ -109,9 +112,18 @@ class Request(ABC):
         jobs = await self.make_jobs()
         counted = self.one_for_each_prompt(jobs)
         n_tokens = sum(job.tracer.trace.prompt_tokens for job in counted) + sum(job.accepted_tokens for job in jobs)
-        self.services.quotas.charge(self.record, n_tokens, is_resumed=self.is_resumed)
+        if not self.record.tracers:  # else it is being bound again
+            self.services.quotas.charge(self.record, n_tokens, is_resumed=self.is_resumed)
         self.record.prompt_jobs = [job.index for job in counted]
         return jobs
+
+    @property
+    def may_rebind(self) -> bool:
+        """Whether it may start again on other weights, since nothing that came of its own has reached its client."""
+        return False
+
+    def rebound(self) -> None:  # noqa: B027
+        """Tells its client, if that has heard of the earlier weights, that it has new jobs on others."""
 
     def fail(self, error: KvrelayError) -> None:
         self.error = self.error or error
@@ -119,17 +131,17 @@ class Request(ABC):
     async def bind(self, model: str, weights: str = "") -> Binding:
         """Waits for a worker of the model. Raises InvalidRequestError if none of them does this kind of work."""
         binding = await self.services.bind(self.record.key, model, weights, self.task)
-        self.record.model = binding.model
+        self.model = self.record.model = binding.model
         if (task := Task.of(binding.pooling)) is not self.task:
             raise InvalidRequestError(f"{binding.model} {task}, and {_REFUSALS[self.task]}", field="model")
         return binding
 
     def name_model(self) -> None:
         """For a request that ends unbound: gives its record the model that it must have meant, if there is one."""
-        served = {view.model for view in sight.own_workers(self.record.key, self.services.fleet.views) if view.model}
-        meant = {model for model in served if self.model in names_of(model)} or served
-        if not self.record.model and len(meant) == 1:
-            self.record.model = meant.pop()
+        if not self.record.model and sight.may_use(
+            self.record.key, meant := self.services.fleet.catalog.label(self.model)
+        ):
+            self.record.model = meant
 
 
 class Job(ABC):
@@ -153,7 +165,7 @@ class Job(ABC):
         """Readies `demand` for another attempt. Raises the request's error if the job cannot be repeated."""
 
     def report(self, phase: str) -> None:  # noqa: B027
-        """Tells a client that has asked for progress that the job is "queued" or "recovering"."""
+        """Tells a client that has asked for progress that the job is "loading", "queued" or "recovering"."""
 
     def work(self, placement: Placement) -> wpb.Work:
         """The prompt, as this attempt's workers are told it."""

@@ -5,16 +5,19 @@ import copy
 import itertools
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from kvrelay.errors import KvrelayError, OverloadedError, UnavailableError
+from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.process import cancel
 from kvrelay_coordinator.core.placement.tickets import Order
 from kvrelay_coordinator.observe.record import preparing
-from kvrelay_coordinator.requests.job import Request, Services
+from kvrelay_coordinator.requests.job import Job, Request, Services
 from kvrelay_coordinator.requests.runner import Runner
+from kvrelay_coordinator.requests.waiting import WeightsReplacedError, reporting_loads
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,44 @@ def _forget_frames(error: BaseException | None) -> None:
     """Drops an error's tracebacks. Their frames hold the request's body, often in a cycle with the error itself."""
     while error:
         error.__traceback__, error = None, error.__context__
+
+
+@contextmanager
+def _failing(request: Request) -> Iterator[None]:
+    """Makes an error in the block the request's."""
+    try:
+        yield
+    except KvrelayError as error:
+        _forget_frames(error)
+        request.fail(error)
+    except Exception:
+        log.exception("request %s failed", request.record.request_id)
+        request.fail(KvrelayError("the coordinator failed: see its log"))
+
+
+@dataclass
+class _Run:
+    """A request's jobs, with a task for each; or the one task that is binding it again."""
+
+    request: Request
+    # Its place among the requests.
+    number: int
+    runners: list[Runner] = field(default_factory=list)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    def may_rebind(self) -> bool:
+        """Not while a job is on a worker, since a token of its weights could come at any moment."""
+        return self.request.may_rebind and all(each.is_queued or each.job.tracer.is_finished for each in self.runners)
+
+    def stop(self) -> None:
+        """Cancels the other tasks, and leaves the queue. A finished job is left to close its streams in order."""
+        finished = {task for each, task in zip(self.runners, self.tasks, strict=False) if each.job.tracer.is_finished}
+        for task in set(self.tasks) - finished - {asyncio.current_task()}:
+            task.cancel()
+        for runner in reversed(self.runners):
+            runner.leave_queue()
+        self.runners.clear()
+        self.tasks.clear()
 
 
 class Lifecycle:
@@ -49,61 +90,78 @@ class Lifecycle:
         self._check_preparing(priority)
         self._preparing += Counter({priority: n_jobs})
         try:
-            return await prepare()
+            return await self._prepare_bound(prepare)
         except (KvrelayError, asyncio.CancelledError) as error:
             _forget_frames(error)
             raise
         finally:
             self._preparing -= Counter({priority: n_jobs})
 
+    async def _prepare_bound(self, prepare: Callable[[], Awaitable[T]]) -> T:
+        for _ in range(self._services.config.max_failures + 1):
+            with suppress(WeightsReplacedError):
+                return await prepare()
+        raise UnavailableError("the model's weights were replaced again and again while the request was being read")
+
     @asynccontextmanager
     async def start(self, request: Request) -> AsyncIterator[Sequence[asyncio.Task[None]]]:
-        """Runs the request's jobs during the block. Entering raises whatever can be known before they start."""
-        runners: list[Runner] = []
-        tasks: list[asyncio.Task[None]] = []
+        """Runs the request's jobs during the block. Entering raises whatever can be known before they start.
+
+        The tasks are replaced, in place, if the request is bound again.
+        """
+        run = _Run(request, next(self._numbers))
         try:
-            await self._enqueue(request, runners)
+            await self._enqueue(run)
+            self._shed_for(run)
             self._services.counters.requests += 1
-            for runner in runners:
-                tasks.append(asyncio.create_task(self._run(request, runner)))
-                self._tasks.add(tasks[-1])
-                tasks[-1].add_done_callback(self._tasks.discard)
-            yield tasks
+            self._start_jobs(run)
+            yield run.tasks
         except (OverloadedError, UnavailableError, asyncio.CancelledError):
             request.name_model()
             raise
         finally:
-            # A finished job is left to close its streams in order.
-            for runner, task in zip(runners, tasks, strict=False):
-                if not runner.job.tracer.is_finished:
-                    task.cancel()
-            for runner in reversed(runners):
-                runner.leave_queue()
+            run.stop()
             self._dispatcher.dispatch()
 
     async def complete(self, request: Request) -> None:
         """Runs the request until all its jobs are done, or raises the first error of any."""
         async with self.start(request) as tasks:
-            for task in asyncio.as_completed(tasks):
-                await task
-                if request.error:
-                    raise copy.copy(request.error)
+            while not request.error and (pending := [task for task in tasks if not task.done()]):
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if request.error:
+                raise copy.copy(request.error)
+            for task in tasks:
+                task.result()
 
-    async def _enqueue(self, request: Request, runners: list[Runner]) -> None:
+    async def _enqueue(self, run: _Run) -> None:
+        request = run.request
         token = preparing.set(request.record.timeline)
         try:
             jobs = await self.admit(request.prepare, request.n_jobs, request.priority)
         finally:
             preparing.reset(token)
-        request.record.tracers = {job.index: job.tracer for job in jobs}
-        number = next(self._numbers)
-        orders = [Order(number, job.index) for job in jobs]
-        runners.extend(map(Runner, jobs, orders))
+        self._join_queue(run, jobs)
+
+    def _join_queue(self, run: _Run, jobs: Sequence[Job]) -> None:
+        run.request.record.tracers = {job.index: job.tracer for job in jobs}
+        run.runners.extend(Runner(job, Order(run.number, job.index), run.may_rebind) for job in jobs)
         self._dispatcher.dispatch()
+
+    def _start_jobs(self, run: _Run) -> None:
+        for runner in run.runners:
+            self._spawn(run, self._run_job(run, runner))
+
+    def _spawn(self, run: _Run, work: Coroutine[Any, Any, None]) -> None:
+        run.tasks.append(task := asyncio.create_task(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _shed_for(self, run: _Run) -> None:
+        request, runners = run.request, run.runners
         if runners and all(runner.is_queued for runner in runners):
             # A resumed stream had a slot a moment ago.
             bound = self._services.config.max_queue + (self._n_slots() if request.is_resumed else 0)
-            if not self._dispatcher.shed_for(orders[0], bound):
+            if not self._dispatcher.shed_for(runners[0].order, bound):
                 raise self._full()
 
     def _check_preparing(self, priority: int) -> None:
@@ -124,12 +182,21 @@ class Lifecycle:
     def _full(self) -> OverloadedError:
         return OverloadedError(f"the queue is full: {self._services.config.max_queue} choices are waiting")
 
-    async def _run(self, request: Request, runner: Runner) -> None:
-        try:
-            await runner.run()
-        except KvrelayError as error:
-            _forget_frames(error)
-            request.fail(error)
-        except Exception:
-            log.exception("request %s failed", request.record.request_id)
-            request.fail(KvrelayError("the coordinator failed: see its log"))
+    async def _run_job(self, run: _Run, runner: Runner) -> None:
+        with _failing(run.request):
+            try:
+                await runner.run()
+            except WeightsReplacedError:
+                run.stop()
+                self._spawn(run, self._rebind(run))
+
+    async def _rebind(self, run: _Run) -> None:
+        """Starts the request afresh, on the weights that its model has now. It keeps its place in the queue."""
+        request = run.request
+        with _failing(request), reporting_loads(None):
+            jobs = await self._prepare_bound(request.prepare)
+            jobs[0].fall_back(Fault(Reason.MODEL_CHANGED, "the request starts again on the model's new weights"), "")
+            request.rebound()
+            self._join_queue(run, jobs)
+            run.tasks.clear()
+            self._start_jobs(run)

@@ -90,6 +90,11 @@ class Outbox:
         else:
             self._progress[progress.choice] = self._append(pb.GenerateResponse(progress=progress), progress.choice)
 
+    def restart(self, started: pb.Started) -> None:
+        """Adds the event with which a request that was bound again begins anew."""
+        self._progress.clear()
+        self._append(pb.GenerateResponse(started=started), 0)
+
     def close_choice(self) -> None:
         self._open_choices -= 1
 

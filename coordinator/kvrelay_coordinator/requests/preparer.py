@@ -1,9 +1,12 @@
 """Asks the workers of a model for what needs its tokenizer, template or projector. Any of them can answer."""
 
 import asyncio
+import math
 import random
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import grpc
@@ -17,10 +20,13 @@ from kvrelay_common.runs import has_long_run
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core.cluster import catalog
 from kvrelay_coordinator.core.cluster.catalog import Binding
+from kvrelay_coordinator.core.cluster.hosts import HostView
 from kvrelay_coordinator.core.cluster.workers import WorkerView
 from kvrelay_coordinator.fleet.fleet import Fleet, WorkerLostError
+from kvrelay_coordinator.fleet.supply import Use
 from kvrelay_coordinator.observe.record import waiting_for_worker
 from kvrelay_coordinator.requests.images import load_images
+from kvrelay_coordinator.requests.waiting import LOOK_S, LoadWait, WeightsReplacedError, on_loading
 
 if TYPE_CHECKING:
     from kvrelay.v1.worker_pb2_grpc import WorkerServiceAsyncStub
@@ -66,26 +72,54 @@ class Preparer:
         # Hashes of the prompts that may have ended a worker. Clients send a failed request again.
         self._suspects: OrderedDict[bytes, None] = OrderedDict()
 
-    async def wait_for(self, look: Callable[[], T | None], model: str = "") -> T:
-        """Waits until `look` finds something in the fleet, for at most --worker-wait."""
+    async def wait_for(self, look: Callable[[], T | None], model: str | None = None) -> T:
+        """Waits until `look` finds something in the fleet, for at most --worker-wait.
+
+        If a `model` is named, a host that offers it is asked to load it, and the time for that does not count.
+        """
         if (found := look()) is not None:
             return found
-        try:
-            with waiting_for_worker():
-                async with asyncio.timeout(self._config.worker_wait):
-                    while (found := look()) is None:
-                        await self._fleet.changed()
-                    return found
-        except TimeoutError:
-            states = ", ".join(f"{view.id or view.address} is {view.state}" for view in self._fleet.views[:8])
-            wanted = f" for {model[:200]}" if model else ""
-            raise UnavailableError(
-                f"no worker was ready within {self._config.worker_wait:g} s{wanted}: {states}"
-            ) from None
+        fleet, load = self._fleet, LoadWait(self._config, self._fleet)
+        since_s, reported_s = time.monotonic(), -math.inf
+        with waiting_for_worker(), fleet.supply.using(Use(is_waiting=True)) as use:
+            while (found := look()) is None:
+                if model is not None and (label := fleet.catalog.label(model)) != use.model:
+                    use.model = label
+                    fleet.supply.refresh()
+                now_s = time.monotonic()
+                if (share := load.progress(use.model)) is not None:
+                    since_s = now_s
+                    if now_s - reported_s >= LOOK_S and (report := on_loading.get()):
+                        reported_s = now_s
+                        await report(pb.Progress(phase="loading", load_progress=share))
+                        continue
+                elif now_s - since_s >= self._config.worker_wait:
+                    raise self._no_worker(model)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(LOOK_S):
+                        await fleet.changed()
+            return found
 
-    async def bind(self, model: str, weights: str = "") -> Binding:
-        """Chooses the weights that serve a request for the model."""
-        return await self.wait_for(lambda: self._fleet.catalog.bind(model, weights), model)
+    def _no_worker(self, model: str | None) -> UnavailableError:
+        """It names only the members that could have the model, since a key may not know of the others."""
+        fleet, label = self._fleet, self._fleet.catalog.label(model) if model is not None else ""
+        workers = [view for view in fleet.views if view.model in ("", label) or not model]
+        hosts = [host for host in fleet.hosts if host.offer(label)]
+        members: list[WorkerView | HostView] = [*workers[:8], *hosts[:8]]
+        states = ", ".join(f"{member.id or member.address} is {member.state}" for member in members)
+        wanted = f" for {model[:200]}" if model else ""
+        within = f"within {self._config.worker_wait:g} s"
+        return UnavailableError(f"no worker was ready {within}{wanted}: {states or 'no worker or host has it'}")
+
+    async def _while_bound(self, binding: Binding, look: Callable[[], T | None]) -> T:
+        """Waits as `wait_for` does. Raises WeightsReplacedError if only other weights have the model by now."""
+
+        def look_or_give_up() -> T | None:
+            if (found := look()) is None and self._fleet.catalog.is_replaced(binding):
+                raise WeightsReplacedError
+            return found
+
+        return await self.wait_for(look_or_give_up, binding.model)
 
     async def prepare(self, binding: Binding, request: wpb.PrepareRequest) -> Prepared:
         """Has a worker turn the prompt into tokens. Cancelling this stops the worker's work."""
@@ -129,7 +163,7 @@ class Preparer:
             return []
         field = next((image.field for image in images if not image.in_tool_result), "")
         try:
-            projector = await self.wait_for(lambda: catalog.projector(binding, self._fleet.views, field), binding.model)
+            projector = await self._while_bound(binding, lambda: self._projector(binding, field))
         except InvalidRequestError:
             if field:
                 raise
@@ -139,6 +173,10 @@ class Preparer:
         files = await load_images(images, self._config.image_hosts)
         request.projector = projector if files else ""
         return files
+
+    def _projector(self, binding: Binding, field: str) -> str | None:
+        views = self._fleet.views
+        return catalog.projector(binding, views, field) if any(map(binding.covers, views)) else None
 
     async def _ask_any(
         self,
@@ -151,11 +189,12 @@ class Preparer:
         for attempt in range(self._config.max_failures):
             if attempt:
                 await asyncio.sleep(random.uniform(0, min(1, 0.05 * 2**attempt)))
-            view = await self.wait_for(lambda: self._choose(serves, request), binding.model)
+            view = await self._while_bound(binding, lambda: self._choose(serves, request))
             worker = self._fleet.connections[view.address]
             was_current = _is_current(view)
             try:
-                return await worker.ask(start(worker.stub, view))
+                with self._fleet.supply.using(Use(binding.model, binding.weights)):
+                    return await worker.ask(start(worker.stub, view))
             except grpc.aio.AioRpcError as error:
                 raise from_rpc_error(error) from None
             except WorkerLostError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
@@ -16,6 +17,7 @@ from kvrelay_coordinator.core.placement.tickets import Order, Placement, Ticket
 from kvrelay_coordinator.fleet.fleet import Connection, WorkerLostError
 from kvrelay_coordinator.requests.dispatcher import Placing
 from kvrelay_coordinator.requests.job import Job
+from kvrelay_coordinator.requests.waiting import LOOK_S, LoadWait, WeightsReplacedError
 
 # Enough to spread out the streams that one death interrupts together.
 _JITTER_S = 0.02
@@ -24,9 +26,13 @@ _JITTER_S = 0.02
 class Runner:
     """The one attempt loop, for every kind of job."""
 
-    def __init__(self, job: Job, order: Order) -> None:
-        """Joins the queue at once, so that admission can see whether there was room."""
-        self.job, self._order, self._dispatcher = job, order, job.services.dispatcher
+    def __init__(self, job: Job, order: Order, may_rebind: Callable[[], bool]) -> None:
+        """Joins the queue at once, so that admission can see whether there was room.
+
+        While `may_rebind` holds, a wait for weights that have been replaced ends in WeightsReplacedError.
+        """
+        self._may_rebind = may_rebind
+        self.job, self.order, self._dispatcher = job, order, job.services.dispatcher
         self._recovery = Recovery(job.services.config.max_failures)
         self._placing: Placing | None = None
         job.tracer.admitted(time.monotonic())
@@ -50,19 +56,32 @@ class Runner:
             self._placing = None
 
     def _join_queue(self) -> None:
-        self._ticket = Ticket(self._order, self.job.demand, self._recovery.history)
+        self._ticket = Ticket(self.order, self.job.demand, self._recovery.history)
         self._placing = self._dispatcher.enqueue(self._ticket)
 
     async def _placed(self) -> Placement:
         assert self._placing is not None
         if self.is_queued:
-            self.job.report("queued")
+            await self._wait(self._placing)
         placement = await self._placing
         self._placing = None
         if placement is None:
             wait_s = self.job.services.config.worker_wait
             raise UnavailableError(f"no worker could serve {self.job.demand.binding.model} for {wait_s:g} s")
         return placement
+
+    async def _wait(self, placing: Placing) -> None:
+        """Reports on the wait until the ticket leaves the queue. Raises if its model's fate makes that pointless."""
+        job, services = self.job, self.job.services
+        binding, load, was_queued = job.demand.binding, LoadWait(services.config, services.fleet), False
+        while not placing.done():
+            if self._may_rebind() and services.fleet.catalog.is_replaced(binding):
+                raise WeightsReplacedError
+            is_queued = load.progress(binding.model) is None
+            if not (is_queued and was_queued):
+                job.report("queued" if is_queued else "loading")
+            was_queued = is_queued
+            await asyncio.wait([placing], timeout=LOOK_S)
 
     async def _attempt(self, placement: Placement) -> Abort | None:
         job = self.job

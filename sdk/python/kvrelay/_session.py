@@ -23,6 +23,7 @@ from kvrelay.errors import (
 )
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from kvrelay.v1.models_pb2_grpc import ModelServiceStub
 from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub, RequestServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -52,7 +53,9 @@ def split_addresses(address: str | Sequence[str]) -> list[str]:
 
 def _stub(channel: Any) -> SimpleNamespace:
     """The methods of all a coordinator's services."""
-    stubs = InferenceServiceStub(channel), OperatorServiceStub(channel), RequestServiceStub(channel)
+    stubs = [
+        kind(channel) for kind in (InferenceServiceStub, OperatorServiceStub, RequestServiceStub, ModelServiceStub)
+    ]
     return SimpleNamespace(**{name: method for stub in stubs for name, method in vars(stub).items()})
 
 
@@ -153,7 +156,8 @@ class Record:
 
     def __init__(self, request: pb.GenerateRequest, on_progress: Callable[[types.Progress], None] | None) -> None:
         self._request, self._on_progress = request, on_progress
-        request.progress = on_progress is not None
+        request.progress, request.rebind = on_progress is not None, True
+        self._has_delta = False
         self.started: types.Started | None = None
         self.choices: list[types.Choice] = []
         self._mirostat_mu: dict[int, float] = {}
@@ -178,7 +182,7 @@ class Record:
         """Notes an event, and returns it if it is a delta."""
         kind = event.WhichOneof("event")
         if kind == "delta":
-            delta = _responses.delta(event.delta)
+            delta, self._has_delta = _responses.delta(event.delta), True
             self.choices[delta.choice].add(delta)
             if delta.mirostat_mu is not None:
                 self._mirostat_mu[delta.choice] = delta.mirostat_mu
@@ -187,7 +191,7 @@ class Record:
             self._on_progress(_responses.convert(types.Progress, event.progress))
         elif kind == "started":
             redial.connected()
-            if not self.started:
+            if not self._has_delta:  # until then, the model's weights may still be replaced
                 self.started = _responses.convert(types.Started, event.started)
                 self._request.resume.started.CopyFrom(event.started)
                 count = len(self._request.prompts) * (self._request.n or 1)

@@ -12,6 +12,7 @@ from kvrelay._credentials import CredentialOptions
 from kvrelay._requests import GenerateOptions, Prompt, Prompts
 from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import models_pb2 as mpb
 from kvrelay.v1 import operator_pb2 as opb
 
 
@@ -200,6 +201,14 @@ class AsyncClient:
             return redial.stub.LoadState(requests, timeout=redial.timeout_s)
 
         return _responses.convert(types.LoadedState, await self._call(load, timeout))
+
+    async def load_model(self, model: str, *, host: str = "", timeout: float | None = None) -> types.Loading:
+        response = await self._ask("Load", mpb.LoadRequest(model=model, host=host), timeout)
+        return _responses.convert(types.Loading, response)
+
+    async def unload_model(self, model: str, *, host: str = "", timeout: float | None = None) -> types.Unloading:
+        response = await self._ask("Unload", mpb.UnloadRequest(model=model, host=host), timeout)
+        return _responses.convert(types.Unloading, response)
 
     async def drain(self, worker: str, *, grace: float = 0.0, timeout: float | None = None) -> int:
         return int((await self._ask("Drain", opb.DrainRequest(worker=worker, grace_s=grace), timeout)).moved)

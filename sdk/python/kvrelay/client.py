@@ -12,6 +12,7 @@ from kvrelay._credentials import CredentialOptions
 from kvrelay._requests import GenerateOptions, Prompt, Prompts
 from kvrelay._session import DEFAULT_ADDRESS, Coordinators, Record, Redial, Switch
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import models_pb2 as mpb
 from kvrelay.v1 import operator_pb2 as opb
 
 
@@ -210,6 +211,15 @@ class Client:
             return redial.stub.LoadState(requests, timeout=redial.timeout_s)
 
         return _responses.convert(types.LoadedState, self._call(load, timeout))
+
+    def load_model(self, model: str, *, host: str = "", timeout: float | None = None) -> types.Loading:
+        """Has a host load a model that it offers, and returns before it has. `models` tells how far it has got."""
+        return _responses.convert(types.Loading, self._ask("Load", mpb.LoadRequest(model=model, host=host), timeout))
+
+    def unload_model(self, model: str, *, host: str = "", timeout: float | None = None) -> types.Unloading:
+        """Has the hosts unload a model once its streams have ended. A later request loads it again."""
+        response = self._ask("Unload", mpb.UnloadRequest(model=model, host=host), timeout)
+        return _responses.convert(types.Unloading, response)
 
     def drain(self, worker: str, *, grace: float = 0.0, timeout: float | None = None) -> int:
         """Empties a worker, given by its id or address, and returns how many running requests it handed back.

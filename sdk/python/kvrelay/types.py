@@ -29,6 +29,8 @@ class Progress:
     done_tokens: int
     total_tokens: int
     cached_tokens: int = 0
+    # In the phase "loading": from 0 to 1.
+    load_progress: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -275,7 +277,7 @@ class ModelDescription:
 
 @dataclass(frozen=True)
 class Model:
-    """A model that the cluster serves."""
+    """A model that the cluster serves, or that one of its hosts offers."""
 
     name: str
     context_tokens: int
@@ -286,6 +288,54 @@ class Model:
     pooling: str = ""
     takes_images: bool = False
     dimensions: int = 0
+    # "loaded", "loading" or "unloaded".
+    status: str = ""
+    load_progress: float = 0.0
+    # Why a host could not load it.
+    failure: str = ""
+    exit_code: int = 0
+    hosts: list[str] = field(default_factory=list)
+    size_bytes: int = 0
+    queued: int = 0
+    running: int = 0
+    cells: int = 0
+    cells_used: int = 0
+
+
+@dataclass(frozen=True)
+class HeldModel:
+    name: str
+    # "loaded", "loading", "queued" or "unloading".
+    state: str
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    """A process that loads models on demand."""
+
+    id: str
+    address: str
+    state: str
+    models: list[HeldModel]
+    models_max: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The host that was told to load a model. `changed` is false if it had it, or was loading it, already."""
+
+    model: str
+    host: str
+    changed: bool
+
+
+@dataclass(frozen=True)
+class Unloading:
+    """The hosts that had a model, and were told to unload it."""
+
+    model: str
+    hosts: list[str]
 
 
 @dataclass(frozen=True)
@@ -340,6 +390,8 @@ class Status:
     fallbacks: dict[str, int]
     links: list[Link] = field(default_factory=list)
     moves: int = 0
+    models: list[Model] = field(default_factory=list)
+    hosts: list[HostStatus] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

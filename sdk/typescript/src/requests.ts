@@ -108,6 +108,7 @@ export function generate(all: unknown): pb.GenerateRequest {
     constraint: constraint(options),
     window: window(options),
     progress: "onProgress" in options,
+    rebind: true,
   });
   copy(pb.GenerateRequestSchema, request, options, GENERATE);
   return request;

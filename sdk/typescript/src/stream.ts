@@ -72,10 +72,11 @@ export class Stream implements AsyncIterableIterator<Delta> {
           yield toDelta(event.value); // a copy, since a change to the record would change a resumed answer
         } else if (event.case === "progress") {
           onProgress?.(plain(event.value));
-        } else if (event.case === "started" && !this.#started) {
+        } else if (event.case === "started" && this.#choices.every((deltas) => !deltas.length)) {
+          // Until the first delta, the model's weights may still be replaced.
           this.#started = event.value;
           const count = this.#request.prompts.length * (this.#request.n ?? 1);
-          this.#choices.push(...Array.from({ length: count }, () => []));
+          this.#choices.splice(0, count, ...Array.from({ length: count }, () => []));
         }
       }
       if (!this.#isComplete) throw new KvrelayError("the stream ended before its answer did");

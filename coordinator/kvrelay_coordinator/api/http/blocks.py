@@ -48,7 +48,6 @@ class Blocks:
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self.prompt_tokens = generation.started.prompt_tokens[0]
         self.watch, self.reasoning_tokens = Stopwatch(self.prompt_tokens), 0
         # Once the answer has ended, this has the reason and the trace.
         self.last = pb.Delta()
@@ -92,6 +91,10 @@ class Blocks:
         if piece:
             self.blocks[-1].pieces.append(piece)
             yield from teller.grew(self.blocks[-1], piece)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._generation.started.prompt_tokens[0]
 
     @property
     def cached_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Protocol
 
 from starlette.responses import Response
@@ -9,10 +10,12 @@ from starlette.responses import Response
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api import defaults
 from kvrelay_coordinator.api.http.exchange import Exchange, Stream, json_response
+from kvrelay_coordinator.api.http.interlude import Interlude
 from kvrelay_coordinator.api.http.parameters import Call, renaming
 from kvrelay_coordinator.api.http.translation import Translation
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.requests.relay import Generation, Relay
+from kvrelay_coordinator.requests.waiting import reporting_loads
 
 
 class Answer(Stream, Protocol):
@@ -29,11 +32,14 @@ def _drop_idle_n_keep(call: Call, default_window: int) -> None:
 
 
 @asynccontextmanager
-async def admitted(relay: Relay, exchange: Exchange, record: Record, call: Call) -> AsyncIterator[Generation]:
+async def admitted(
+    relay: Relay, exchange: Exchange, record: Record, call: Call, interlude: Interlude
+) -> AsyncIterator[Generation]:
     """Runs a call for the length of the block. Errors name their fields as the client did."""
     defaults.fill_in(call.request, relay.config)
     _drop_idle_n_keep(call, relay.config.window)
-    with renaming(call.names):
+    call.request.rebind = True
+    with renaming(call.names), reporting_loads(partial(interlude.tell, exchange)):
         async with relay.generate(call.request, record) as generation:
             exchange.upload.release()
             yield generation

@@ -15,7 +15,7 @@ from kvrelay_coordinator.api.http.anthropic import handlers as anthropic
 from kvrelay_coordinator.api.http.body import Uploads
 from kvrelay_coordinator.api.http.exchange import Endpoint, Exchange, Handler, error_response, json_response
 from kvrelay_coordinator.api.http.llama import handlers as llama
-from kvrelay_coordinator.api.http.llama import tokens
+from kvrelay_coordinator.api.http.llama import router, tokens
 from kvrelay_coordinator.api.http.openai import handlers as openai
 from kvrelay_coordinator.api.http.responses import handlers as responses
 from kvrelay_coordinator.api.http.retrieval import embeddings, rerank
@@ -68,6 +68,8 @@ _ROUTES: list[tuple[str, Collection[str], _Handler]] = [
     ("POST", _both("/chat/completions/input_tokens"), openai.count_chat),
     ("POST", ["/v1/completions"], _recorded("completions", openai.complete)),
     ("GET", _both("/models"), openai.list_models),
+    ("POST", ["/models/load"], router.load),
+    ("POST", ["/models/unload"], router.unload),
     ("GET", _both("/models/{name:path}"), openai.get_model),
     ("POST", _both("/responses"), _recorded("responses", responses.answer)),
     ("POST", _both("/responses/input_tokens"), responses.count),

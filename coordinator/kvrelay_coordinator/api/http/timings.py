@@ -47,6 +47,7 @@ class Stopwatch:
             "cache": progress.cached_tokens,
             "processed": progress.done_tokens,
             "time_ms": round(self._elapsed_ms()),
+            **({"load_progress": round(progress.load_progress, 3)} if progress.phase == "loading" else {}),
         }
 
     def timings(self, delta: pb.Delta) -> Json:

@@ -5,9 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from kvrelay.errors import InvalidRequestError, ModelNotFoundError
+from kvrelay.errors import InvalidRequestError, KvrelayError, ModelNotFoundError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay_coordinator.core.cluster.workers import WorkerView
+from kvrelay.v1 import worker_pb2 as wpb
+from kvrelay_coordinator.core.cluster import listing
+from kvrelay_coordinator.core.cluster.hosts import HostView
+from kvrelay_coordinator.core.cluster.listing import names_of as names_of
+from kvrelay_coordinator.core.cluster.workers import WorkerView, decoders_first
 
 
 @dataclass(frozen=True)
@@ -54,40 +58,8 @@ class Task(StrEnum):
         return {"": cls.GENERATE, "rank": cls.RERANK}.get(pooling, cls.EMBED)
 
 
-def _decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
-    """The workers that decode, or all of them if none does."""
-    return [worker for worker in workers if worker.role != "prefill"] or workers
-
-
-def _context_tokens(workers: Sequence[WorkerView]) -> int:
-    return max(worker.report.context_tokens for worker in _decoders_first(workers))
-
-
-def names_of(model: str) -> list[str]:
-    """The names that a model answers to: each one in a list of aliases, and the whole list."""
-    names = [*(name.strip() for name in model.split(",")), model]
-    return list(dict.fromkeys(filter(None, names)))
-
-
 def list_models(workers: Sequence[WorkerView]) -> list[pb.Model]:
-    """Every model that a worker has, or had when it last answered."""
-    return [_describe(model, workers) for model in sorted({worker.model for worker in workers if worker.model})]
-
-
-def _describe(model: str, workers: Sequence[WorkerView]) -> pb.Model:
-    serving = [worker for worker in workers if worker.model == model]
-    report = _decoders_first(serving)[0].report
-    return pb.Model(
-        name=model,
-        aliases=[name for name in names_of(model) if name != model],
-        context_tokens=_context_tokens(serving),
-        n_vocab=report.n_vocab,
-        architecture=report.architecture,
-        workers=sum(worker.ready for worker in serving),
-        pooling=report.pooling,
-        dimensions=report.dimensions,
-        takes_images=any(worker.report.projector for worker in serving),
-    )
+    return Catalog(workers).models()
 
 
 def _may_turn_out_to_serve(worker: WorkerView, name: str) -> bool:
@@ -100,11 +72,22 @@ def _may_turn_out_to_serve(worker: WorkerView, name: str) -> bool:
 class Catalog:
     """Decides which model a request's name means.
 
-    A cluster of one model answers to any name, unless `strict`, but never to that of another model that it has served.
+    Unless `strict`, a name that it does not know means the `default`, or the only model of a cluster without hosts. But
+    the name of a model that it has served or offered never means another. An `expected` model may have no worker.
     """
 
-    def __init__(self, workers: Sequence[WorkerView], *, strict: bool = False) -> None:
-        self._workers, self._strict = workers, strict
+    def __init__(
+        self,
+        workers: Sequence[WorkerView],
+        hosts: Sequence[HostView] = (),
+        *,
+        strict: bool = False,
+        default: str = "",
+        expected: Sequence[str] = (),
+    ) -> None:
+        self._workers, self._hosts = workers, hosts
+        self._strict, self._default, self._expected = strict, default, expected
+        self._last_reports: dict[str, wpb.WatchResponse] = {}
         self._served: dict[str, None] = {}
         self._served_names: set[str] = set()
 
@@ -121,6 +104,22 @@ class Catalog:
             self._served_names.update(names_of(model))
         return bool(new)
 
+    def note(self, report: wpb.WatchResponse) -> None:
+        """Keeps what a worker says of its model, to describe the model once it is unloaded."""
+        if report.status.model:
+            self._last_reports[report.status.model] = report
+
+    def models(self) -> list[pb.Model]:
+        """Every model that is offered or expected, or that a worker has or had when it last answered."""
+        names = {worker.model for worker in self._workers if worker.model} | self._on_demand()
+        return [self._describe(model) for model in sorted(names)]
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether a worker is ready, or a request could bring one about."""
+        has_host = any(host.ready and host.offers for host in self._hosts)
+        return has_host or bool(self._expected) or any(worker.ready for worker in self._workers)
+
     def clashes(self, model: str) -> Iterator[str]:
         """A warning for each of a model's names under which workers have different architectures."""
         for name in names_of(model):
@@ -131,10 +130,7 @@ class Catalog:
 
     def describe(self, name: str) -> pb.Model | None:
         """The model that answers to `name`, or None if it is too early to say. Raises as `bind` does."""
-        models = self._models_meant(name)
-        if not models:
-            return None
-        return _describe(name if name in models else min(models), self._workers)
+        return self._describe(self.label(name)) if self.meant(name) else None
 
     def bind(self, name: str, weights: str = "", task: Task | None = None) -> Binding | None:
         """Chooses the weights for a request, or returns None if no worker is ready for it now.
@@ -142,21 +138,21 @@ class Catalog:
         `weights` is given where a stream is resumed or a worker is named. Raises ModelNotFoundError, or
         InvalidRequestError if the request has to name a model and does not.
         """
-        models = {name} if weights else self._models_meant(name)
+        models = {name} if weights else self.meant(name)
         named = [w for w in self._workers if w.model in models and weights in ("", w.weights)]
         # One file may be served under one name both to generate and to embed.
         named = [w for w in named if Task.of(w.report.pooling) is task] or named
-        ready = [worker for worker in named if worker.ready]
+        ready = [worker for worker in named if (worker.ready if weights else worker.is_open)]
         if not ready:
             return None
-        chosen = min(_decoders_first(ready), key=lambda worker: worker.slots_taken / worker.report.status.slots)
+        chosen = min(decoders_first(ready), key=lambda worker: worker.slots_taken / worker.report.status.slots)
         same = [w for w in named if (w.model, w.weights) == (chosen.model, chosen.weights)]
         # Any of them may come to serve the request.
-        least = min((worker.report for worker in _decoders_first(same)), key=lambda report: report.rotation_tokens)
+        least = min((worker.report for worker in decoders_first(same)), key=lambda report: report.rotation_tokens)
         return Binding(
             model=chosen.model,
             weights=chosen.weights,
-            context_tokens=_context_tokens(same),
+            context_tokens=max(worker.context_tokens for worker in decoders_first(same)),
             n_vocab=chosen.report.n_vocab,
             kins=frozenset(kin for worker in same for kin in worker.report.accepts_kin),
             rotation_tokens=least.rotation_tokens,
@@ -166,26 +162,66 @@ class Catalog:
             pool_call_tokens=chosen.report.pool_call_tokens,
         )
 
-    def _models_meant(self, name: str) -> set[str]:
+    def is_replaced(self, binding: Binding) -> bool:
+        """Whether a new request for the model would get other weights than these."""
+        serving = [w for w in self._workers if w.model == binding.model and w.is_open]
+        if any(map(binding.covers, serving)):
+            return False
+        return any(Task.of(worker.report.pooling) is Task.of(binding.pooling) for worker in serving)
+
+    def named(self, name: str) -> set[str]:
+        """The models that have this name or alias. An offered model's own name comes before another's alias."""
+        offers = [offer for host in self._hosts for offer in host.offers]
+        hosted = {offer.name for offer in offers if offer.name == name}
+        hosted = hosted or {offer.name for offer in offers if name in offer.aliases}
+        served = {model for model in {worker.model for worker in self._workers} if name in names_of(model)}
+        return hosted | served or {model for model in self._expected if name in names_of(model)}
+
+    def meant(self, name: str) -> set[str]:
         """The models that answer to a name. Empty means wait: it may be one whose worker is still on its way."""
-        known = [worker for worker in self._workers if worker.model]
-        if named := {model for model in {worker.model for worker in known} if name in names_of(model)}:
+        if named := self.named(name):
             return named
-        if not known or (name and any(_may_turn_out_to_serve(worker, name) for worker in self._workers)):
+        known = [worker for worker in self._workers if worker.model]
+        offered = {worker.model for worker in decoders_first(known)} | self._on_demand()
+        if not (offered or self._hosts) or (name and any(_may_turn_out_to_serve(w, name) for w in self._workers)):
             return set()
-        offered = {worker.model for worker in _decoders_first(known)}
-        serves = f"this cluster serves {', '.join(sorted(offered))}"
-        if name in self._served_names:
-            if len(known) < len(self._workers):
-                return set()  # a worker that has not said what it has may be the one
+        # A member that has not said what it has may be the one.
+        has_silent_member = len(known) < len(self._workers)
+        serves = f"this cluster serves {', '.join(sorted(offered)) or 'none'}"
+        if name and (name in self._served_names or name == self._default):
+            if has_silent_member:
+                return set()
+            if name not in self._served_names:
+                raise ModelNotFoundError(f"there is no model {name!r}, the --default-model: {serves}", field="model")
             raise ModelNotFoundError(f"no worker has the model {name[:200]!r} any more: {serves}", field="model")
+        if self._default and not (name and self._strict):
+            return set() if name and self._hosts and has_silent_member else self.meant(self._default)
         # Even a strict cluster needs no name for the only model that it has ever had.
-        no_guess = not name and self._served.keys() <= {worker.model for worker in known}
-        if len(offered) == 1 and (no_guess or not self._strict):
+        no_guess = not name and all(map(self.named, self._served))
+        if len(offered) == 1 and (no_guess or not (self._strict or self._hosts)):
             return offered
         if name:
             raise ModelNotFoundError(f"there is no model {name[:200]!r}: {serves}", field="model")
         raise InvalidRequestError(f"name a model: {serves}", field="model")
+
+    def label(self, name: str) -> str:
+        """The cluster's name for the model that a client's name means, or empty. It is never a client's own text."""
+        try:
+            models = self.meant(name)
+        except KvrelayError:
+            return ""
+        if not models:
+            return name if name in self._served else ""
+        return name if name in models else min(models & self._on_demand() or models)
+
+    def _on_demand(self) -> set[str]:
+        """The models that need no worker to be known: those that hosts offer, and those that are expected."""
+        names = {name for worker in self._workers for name in names_of(worker.model)}
+        offered = {offer.name for host in self._hosts for offer in host.offers}
+        return offered | {model for model in self._expected if model not in names}
+
+    def _describe(self, model: str) -> pb.Model:
+        return listing.describe(model, self._workers, self._hosts, self._last_reports.get(model))
 
 
 def named_workers(request: pb.GenerateRequest, workers: Sequence[WorkerView]) -> WorkerView | None:

@@ -1,6 +1,6 @@
 """What a coordinator believes of a worker. All of it is soft: the worker's own grant or refusal has the last word."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
@@ -93,6 +93,8 @@ class WorkerView:
     open_slots: int = 0
     # From its very last report, since a worker that waits for a lender has no model.
     lenders: list[pb.LenderStatus] = field(default_factory=list)
+    # Its host will stop it. Until then it serves the requests that are bound to its weights already.
+    retiring: bool = False
 
     claims: set[Claim] = field(default_factory=set)
     index: PageIndex = field(init=False)
@@ -144,6 +146,11 @@ class WorkerView:
         return self.state == "ready"
 
     @property
+    def is_open(self) -> bool:
+        """Whether new requests may be bound to it."""
+        return self.ready and not self.retiring
+
+    @property
     def slots_taken(self) -> int:
         return len(self.claims) + self.report.foreign_slots
 
@@ -176,3 +183,8 @@ class WorkerView:
 
     def can_send_to(self, receiver: "WorkerView", now_s: float) -> bool:
         return self.ready and receiver.takes_state_of(self) and not self.is_backing_off(receiver, now_s)
+
+
+def decoders_first(workers: Sequence[WorkerView]) -> Sequence[WorkerView]:
+    """The workers that decode, or all of them if none does."""
+    return [worker for worker in workers if worker.role != "prefill"] or workers

@@ -5,7 +5,7 @@ as much as there are kinds of ticket, however many wait.
 """
 
 import heapq
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import NamedTuple
 
 from kvrelay_coordinator.core.cluster.directory import Directory
@@ -114,8 +114,11 @@ class Queue:
             self.withdraw(ticket)
         return None if tickets is None else list(map(Shed, tickets))
 
-    def dispatch(self, now_s: float) -> list[Place | Expire | Park]:
-        """Takes out the tickets that can be placed now or have waited too long for a worker, and parks for the rest."""
+    def dispatch(self, now_s: float, loading: Container[str] = ()) -> list[Place | Expire | Park]:
+        """Takes out the tickets that can be placed now or have waited too long for a worker, and parks for the rest.
+
+        The wait for a model that a host is `loading` does not count.
+        """
         self._tidy_lanes()
         actions: list[Place | Expire | Park] = []
         blocked: dict[Ticket, Room] = {}
@@ -129,7 +132,7 @@ class Queue:
                 if self._prefixes.follow(head.ticket):
                     lane.remove(head.ticket, self._n_placed)
                     self.waiting[head.ticket] = None
-                elif action := self._decide(head, blocked, now_s):
+                elif action := self._decide(head, blocked, loading, now_s):
                     actions.append(action)
                 else:
                     continue
@@ -235,7 +238,9 @@ class Queue:
                 for new_lane in filter(None, map(self.waiting.get, lane.tickets)):
                     new_lane.no_worker_since_s = lane.no_worker_since_s
 
-    def _decide(self, head: Head, blocked: dict[Ticket, Room], now_s: float) -> Place | Expire | None:
+    def _decide(
+        self, head: Head, blocked: dict[Ticket, Room], loading: Container[str], now_s: float
+    ) -> Place | Expire | None:
         """The action for a lane's first ticket. If it has to wait for room, it is added to `blocked`."""
         ticket, lane = head.ticket, head.lane
         outcome = self._planner.plan(
@@ -249,6 +254,9 @@ class Queue:
             if outcome.room:
                 # An overdue ticket holds up its lane, so it may park whatever the lane's first could.
                 blocked[ticket], outcome.room.priority = outcome.room, lane.first.demand.priority
+            return None
+        if ticket.demand.binding.model in loading:
+            lane.no_worker_since_s = None
             return None
         if lane.no_worker_since_s is None:
             lane.no_worker_since_s = now_s

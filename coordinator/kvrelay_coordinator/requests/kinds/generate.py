@@ -24,7 +24,6 @@ from kvrelay_coordinator.requests.choice import Admitted, Choice
 from kvrelay_coordinator.requests.driver import Driver
 from kvrelay_coordinator.requests.job import Job, Request, Services
 from kvrelay_coordinator.requests.outbox import Outbox
-from kvrelay_coordinator.requests.pacer import Pacer
 from kvrelay_coordinator.requests.preparer import Prepared
 from kvrelay_coordinator.requests.teams import sight
 
@@ -69,11 +68,23 @@ class Generate(Request):
             items_per_token=1 + request.HasField("logprobs") + request.logprobs,
             items_per_prompt_token=1 + request.prompt_logprobs,
         )
-        self._pacers: list[Pacer] = []
+        self._choices: list[Choice] = []
+        resume = request.resume
+        has_output = resume.finished or resume.prompt_logprobs or any(each.ids for each in resume.delivered.values())
+        # A resumed stream goes on with its weights, unless it has had nothing from them, and its client takes others.
+        self._is_pinned = self.is_resumed and bool(has_output or not request.rebind)
+
+    @property
+    def may_rebind(self) -> bool:
+        is_free = self._request.rebind and not (self._is_pinned or self._request.decode_worker)
+        return is_free and not any(choice.has_spoken for choice in self._choices)
+
+    def rebound(self) -> None:
+        self.outbox.restart(self.started)
 
     def fail(self, error: KvrelayError) -> None:
-        for pacer in self._pacers:
-            pacer.flush()
+        for choice in self._choices:
+            choice.pacer.flush()
         self.outbox.fail(error)
 
     async def make_jobs(self) -> Sequence[Job]:
@@ -85,6 +96,7 @@ class Generate(Request):
         window = window_of(request.window, Window(config.window, config.keep), binding)
         admitted = Admitted(request, started, self.outbox, self.services.metrics.meters(binding.model), window, self._n)
         choices, digest = [], blake3()
+        started.ClearField("prompt_tokens")
         for number, prompt in enumerate(request.prompts):
             asked = wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
             asked.context_tokens = 0 if window else binding.context_tokens
@@ -96,9 +108,9 @@ class Generate(Request):
             for index in sorted(self._indexes.intersection(range(number * self._n, (number + 1) * self._n))):
                 choices.append(await self._choice(index, demand, admitted, prepared))
         started.prompts_digest = digest.hexdigest(16)
-        if request.resume.started.prompts_digest not in ("", started.prompts_digest):
+        if self._is_pinned and request.resume.started.prompts_digest not in ("", started.prompts_digest):
             raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
-        self._pacers = [choice.pacer for choice in choices]
+        self._choices = choices
         return choices
 
     def one_for_each_prompt(self, jobs: Sequence[Job]) -> Sequence[Job]:
@@ -111,7 +123,7 @@ class Generate(Request):
         return self._request.sampling.seed if self._request.sampling.HasField("seed") else secrets.randbits(53)
 
     async def _bind(self) -> Binding:
-        request, weights = self._request, self._request.resume.started.weights
+        request, weights = self._request, self._request.resume.started.weights if self._is_pinned else ""
         if not (request.decode_worker or request.prefill_worker):
             return await self.bind(self.model, weights)
         key, fleet = self.record.key, self.services.fleet

@@ -51,6 +51,8 @@ class Load(Request):
 
     async def make_jobs(self) -> Sequence[Job]:
         header, views = self._header, self.services.fleet.views
+        if any(host.offer(header.model) for host in self.services.fleet.hosts):
+            await self.services.bind(self.record.key, header.model)
         await self.services.preparer.wait_for(lambda: any(view.ready for view in views) or None)
         fingerprint = fingerprint_digest(header.fingerprint)
         known = [view for view in views if view.model]

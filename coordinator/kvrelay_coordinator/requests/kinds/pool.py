@@ -83,6 +83,10 @@ class _Pool(Request):
         super().__init__(services, record, model)
         self._inputs, self._query = inputs, query
 
+    @property
+    def may_rebind(self) -> bool:
+        return True
+
     @abstractmethod
     def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
         """Makes room in the response for inputs of so many tokens, or refuses them."""
@@ -145,6 +149,7 @@ class Embed(_Pool):
             message = f"dimensions must be from 1 to {binding.dimensions}, not {self._dimensions}"
             raise InvalidRequestError(message, field="dimensions")
         response, self._width = self.response, binding.dimensions
+        response.Clear()
         response.model, response.dimensions = binding.model, self._dimensions or binding.dimensions
         if binding.pooling == "none":
             self._norm = -1
@@ -173,7 +178,7 @@ class Rerank(_Pool):
 
     def begin(self, binding: Binding, lengths: Sequence[int]) -> None:
         self.response.model, self.response.n_tokens = binding.model, sum(lengths)
-        self.response.scores.extend([0.0] * len(lengths))
+        self.response.scores[:] = [0.0] * len(lengths)
 
     def take(self, index: int, vector: Vector) -> None:
         self.response.scores[index] = float(vector[0])

@@ -2140,8 +2140,8 @@ class HostStatus(_message.Message):
     detail: _builtins.str
     """Why it is unreachable."""
     @_builtins.property
-    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The models that it has loaded or is loading, and the most that it holds at once."""
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldModel]:
+        """Each model that it has loaded, is loading, is making room for or is unloading; and the most that it holds at once."""
 
     def __init__(
         self,
@@ -2149,7 +2149,7 @@ class HostStatus(_message.Message):
         id: _builtins.str = ...,
         address: _builtins.str = ...,
         state: _builtins.str = ...,
-        models: _abc.Iterable[_builtins.str] | None = ...,
+        models: _abc.Iterable[Global___HeldModel] | None = ...,
         models_max: _builtins.int = ...,
         detail: _builtins.str = ...,
     ) -> None: ...
@@ -2160,6 +2160,29 @@ class HostStatus(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HostStatus: _TypeAlias = HostStatus  # noqa: Y015
+
+@_typing.final
+class HeldModel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    state: _builtins.str
+    """"loaded", "loading", "queued" or "unloading". A model whose weights are being replaced has two entries."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeldModel: _TypeAlias = HeldModel  # noqa: Y015
 
 @_typing.final
 class Link(_message.Message):

@@ -12,15 +12,27 @@ from kvrelay_coordinator.api.http import errors
 from kvrelay_coordinator.api.http.blocks import Block, Blocks
 from kvrelay_coordinator.api.http.exchange import named_event
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.interlude import Interlude
 from kvrelay_coordinator.api.http.parameters import Call
 from kvrelay_coordinator.requests.relay import Generation
 
+_PING = named_event({"type": "ping"})
 # For each kind of block: the type of its deltas, and their field.
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+
+
+class MessageInterlude(Interlude):
+    """Messages has no event for progress, and its clients take a ping before `message_start`."""
+
+    def ping(self) -> str:
+        return _PING
+
+    def failure(self, error: KvrelayError) -> str:
+        return named_event(errors.anthropic_body(error))
 
 
 class MessageAnswer:
@@ -46,7 +58,7 @@ class MessageAnswer:
         yield named_event(last) + named_event({"type": "message_stop"})
 
     def ping(self) -> str:
-        return named_event({"type": "ping"})
+        return _PING
 
     def failure(self, error: KvrelayError) -> str:
         return named_event(errors.anthropic_body(error))

@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from kvrelay_coordinator.api.http import generating
 from kvrelay_coordinator.api.http.anthropic import request
-from kvrelay_coordinator.api.http.anthropic.answer import MessageAnswer
+from kvrelay_coordinator.api.http.anthropic.answer import MessageAnswer, MessageInterlude
 from kvrelay_coordinator.api.http.exchange import Exchange, json_response
 from kvrelay_coordinator.observe.record import Record
 from kvrelay_coordinator.requests.relay import Relay
@@ -12,7 +12,7 @@ from kvrelay_coordinator.requests.relay import Relay
 
 async def answer(relay: Relay, exchange: Exchange, record: Record) -> Response | None:
     call = await exchange.read(request.call)
-    async with generating.admitted(relay, exchange, record, call) as generation:
+    async with generating.admitted(relay, exchange, record, call, MessageInterlude(call)) as generation:
         return await generating.send(exchange, call, MessageAnswer(call, generation))
 
 

@@ -8,6 +8,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import errors, logprobs, traces
 from kvrelay_coordinator.api.http.exchange import COMMENT_PING, event
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.interlude import Interlude
 from kvrelay_coordinator.api.http.joining import join
 from kvrelay_coordinator.api.http.llama import settings
 from kvrelay_coordinator.api.http.llama.request import NativeCall
@@ -18,15 +19,35 @@ from kvrelay_coordinator.requests.relay import Generation
 _NO_SLOT = -1
 
 
+class NativeInterlude(Interlude):
+    """Its chunks are those of a choice that has no tokens yet."""
+
+    def progressed(self, report: Json) -> str:
+        return event(_chunk(0, "", [], n_predicted=0, n_prompt=0) | {"prompt_progress": report})
+
+    def failure(self, error: KvrelayError) -> str:
+        return event(errors.llama_body(error))
+
+
+def _chunk(index: int, text: str, tokens: list[int], *, n_predicted: int, n_prompt: int) -> Json:
+    return {
+        "index": index,
+        "content": text,
+        "tokens": tokens,
+        "stop": False,
+        "id_slot": _NO_SLOT,
+        "tokens_predicted": n_predicted,
+        "tokens_evaluated": n_prompt,
+    }
+
+
 class NativeAnswer:
     """The answer to one request: `whole` is its body, and `events` its stream."""
 
     def __init__(self, asked: NativeCall, generation: Generation, context_tokens: int) -> None:
         self._asked, self._call, self._generation = asked, asked.call, generation
         self._context_tokens = context_tokens
-        lengths = generation.started.prompt_tokens
-        self._prompt_tokens = [length for length in lengths for _ in range(self._call.choices_per_prompt)]
-        self._watches = list(map(Stopwatch, self._prompt_tokens))
+        self._watches = [Stopwatch(self._n_prompt(index)) for index in range(self._call.n_choices)]
         self._with_new_line: set[int] = set()
         self._spell = logprobs.as_probs if self._call.request.sampling.post_sampling_probs else logprobs.as_logprobs
 
@@ -58,15 +79,10 @@ class NativeAnswer:
             self._with_new_line.add(delta.choice)
 
     def _chunk(self, index: int, text: str, tokens: list[int]) -> Json:
-        return {
-            "index": index,
-            "content": text,
-            "tokens": tokens,
-            "stop": False,
-            "id_slot": _NO_SLOT,
-            "tokens_predicted": self._watches[index].n_tokens,
-            "tokens_evaluated": self._prompt_tokens[index],
-        }
+        return _chunk(index, text, tokens, n_predicted=self._watches[index].n_tokens, n_prompt=self._n_prompt(index))
+
+    def _n_prompt(self, index: int) -> int:
+        return self._generation.started.prompt_tokens[index // self._call.choices_per_prompt]
 
     def _chunks(self, response: pb.GenerateResponse) -> Iterator[Json]:
         if response.HasField("progress"):
@@ -88,7 +104,7 @@ class NativeAnswer:
     def _result(self, last: pb.Delta, more: Json) -> Json:
         """What is said of a choice at its end."""
         index, request, started = last.choice, self._call.request, self._generation.started
-        n_tokens = self._prompt_tokens[index] + self._watches[index].n_tokens
+        n_tokens = self._n_prompt(index) + self._watches[index].n_tokens
         ending = "limit" if last.finish_reason == pb.FINISH_REASON_LENGTH else "word" if last.stop_sequence else "eos"
         result = self._chunk(index, "", []) | more
         result |= {

@@ -8,7 +8,7 @@ from kvrelay_coordinator.api.http import generating
 from kvrelay_coordinator.api.http.exchange import Exchange, json_response
 from kvrelay_coordinator.api.http.fields import Json
 from kvrelay_coordinator.api.http.llama import request, settings
-from kvrelay_coordinator.api.http.llama.answer import NativeAnswer
+from kvrelay_coordinator.api.http.llama.answer import NativeAnswer, NativeInterlude
 from kvrelay_coordinator.api.http.openai import completion as openai_completion
 from kvrelay_coordinator.api.http.openai import handlers as openai
 from kvrelay_coordinator.api.http.parameters import Call
@@ -17,7 +17,7 @@ from kvrelay_coordinator.requests.relay import Relay
 
 
 async def _answer(relay: Relay, exchange: Exchange, record: Record, asked: request.NativeCall) -> Response | None:
-    async with generating.admitted(relay, exchange, record, asked.call) as generation:
+    async with generating.admitted(relay, exchange, record, asked.call, NativeInterlude(asked.call)) as generation:
         answer = NativeAnswer(asked, generation, _served(relay, generation.started.model).context_tokens)
         return await generating.send(exchange, asked.call, answer)
 

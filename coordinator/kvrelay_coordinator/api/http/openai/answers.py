@@ -9,6 +9,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import errors, logprobs, traces
 from kvrelay_coordinator.api.http.exchange import COMMENT_PING, EventTemplate, event
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.interlude import Interlude
 from kvrelay_coordinator.api.http.joining import join
 from kvrelay_coordinator.api.http.openai.shapes import Shape
 from kvrelay_coordinator.api.http.parameters import Call
@@ -22,13 +23,32 @@ _FINISH_REASONS = {
 }
 
 
+class OpenAiInterlude(Interlude):
+    """Its chunks have no choices, as the last one with the usage has none."""
+
+    def __init__(self, call: Call, shape: type[Shape], request_id: str) -> None:
+        super().__init__(call)
+        self._head = {"id": shape.id_prefix + request_id, "object": shape.chunk_object, "created": int(time.time())}
+
+    def progressed(self, report: Json) -> str:
+        return event(self._head | {"model": self._call.request.model, "choices": [], "prompt_progress": report})
+
+    def failure(self, error: KvrelayError) -> str:
+        return event(errors.body(error))
+
+
 class Answer:
     """The answer to a chat or a text completion: `whole` is its body, and `events` its stream."""
 
     def __init__(self, call: Call, generation: Generation, shapes: Sequence[Shape]) -> None:
         """`shapes` has one for each choice."""
         self._call, self._generation, self._shapes = call, generation, shapes
-        self._shape = shape = shapes[0]
+        self._shape = shapes[0]
+        self._start()
+
+    def _start(self) -> None:
+        """Takes in the generation's Started, which changes if the weights are replaced before the first token."""
+        call, generation, shape = self._call, self._generation, self._shape
         lengths = generation.started.prompt_tokens
         self._watches = [Stopwatch(length) for length in lengths for _ in range(call.choices_per_prompt)]
         self._traces: dict[int, pb.Trace] = {}
@@ -46,6 +66,7 @@ class Answer:
 
     async def whole(self) -> Json:
         choices = await join(self._generation, len(self._shapes))
+        self._start()
         for choice in choices:
             self._count(choice)
         parts = [self._choice(self._shapes[choice.choice].whole(choice), choice) for choice in choices]
@@ -67,6 +88,10 @@ class Answer:
                 # Nearly every token takes this way.
                 self._count(delta)
                 told = template(delta.choice, "text" if text else "reasoning").fill(text or reasoning)
+            elif response.HasField("started"):
+                self._start()
+                pending = pending and self._openings()
+                continue
             elif chunk := self._progress(response.progress) if response.HasField("progress") else self._chunk(delta):
                 told = event(chunk)
             else:

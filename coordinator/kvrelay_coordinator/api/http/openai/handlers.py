@@ -10,7 +10,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_coordinator.api.http import generating
 from kvrelay_coordinator.api.http.exchange import Exchange, json_response
 from kvrelay_coordinator.api.http.openai import chat, completion, models
-from kvrelay_coordinator.api.http.openai.answers import Answer
+from kvrelay_coordinator.api.http.openai.answers import Answer, OpenAiInterlude
 from kvrelay_coordinator.api.http.openai.shapes import ChatShape, TextShape
 from kvrelay_coordinator.api.http.parameters import Call
 from kvrelay_coordinator.api.http.translation import Translation
@@ -22,7 +22,8 @@ _STARTED_UNIX_S = int(time.time())
 
 async def answer_chat(relay: Relay, exchange: Exchange, record: Record) -> Response | None:
     call = await exchange.read(partial(chat.call, prefill_assistant=relay.config.prefill_assistant))
-    async with generating.admitted(relay, exchange, record, call) as generation:
+    interlude = OpenAiInterlude(call, ChatShape, record.request_id)
+    async with generating.admitted(relay, exchange, record, call, interlude) as generation:
         # A stream opens with empty content at OpenAI, and with null at llama-server, whose route has no /v1.
         first_content = "" if exchange.request.scope["path"].startswith("/v1/") else None
         shapes = [ChatShape(call.custom_tools, first_content) for _ in range(call.n_choices)]
@@ -43,7 +44,8 @@ async def complete(relay: Relay, exchange: Exchange, record: Record) -> Response
 
 
 async def answer_completion(relay: Relay, exchange: Exchange, record: Record, call: Call) -> Response | None:
-    async with generating.admitted(relay, exchange, record, call) as generation:
+    interlude = OpenAiInterlude(call, TextShape, record.request_id)
+    async with generating.admitted(relay, exchange, record, call, interlude) as generation:
         request = call.request
         echoes = [await _text(relay, generation.started.model, p) if call.echo else None for p in request.prompts]
         n_top = request.logprobs if request.HasField("logprobs") else None

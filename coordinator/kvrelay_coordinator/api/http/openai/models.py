@@ -23,7 +23,18 @@ def _capabilities(model: pb.Model) -> list[str]:
     return [task, "multimodal"] if model.takes_images else [task]
 
 
+def _status(model: pb.Model) -> dict[str, Any]:
+    """Its `args` are empty, since a worker's command line names paths."""
+    status: dict[str, Any] = {"value": model.status, "args": []}
+    if model.status == "loading":
+        status["load_progress"] = round(model.load_progress, 3)
+    elif model.failure and model.status == "unloaded":
+        status |= {"failed": True, "exit_code": model.exit_code, "reason": model.failure}
+    return status
+
+
 def describe(model: pb.Model, created: int) -> dict[str, Any]:
+    context_tokens = model.context_tokens or None  # unknown until it has been loaded
     return {
         "id": model.name,
         "object": "model",
@@ -31,15 +42,21 @@ def describe(model: pb.Model, created: int) -> dict[str, Any]:
         "owned_by": "kvrelay",
         "aliases": list(model.aliases),
         # OpenAI has no field for the context, so clients look for vLLM's, OpenRouter's or llama-server's.
-        "max_model_len": model.context_tokens,
-        "context_length": model.context_tokens,
+        "max_model_len": context_tokens,
+        "context_length": context_tokens,
         # Anthropic's clients ask the same route.
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
-        "max_input_tokens": model.context_tokens,
+        "max_input_tokens": context_tokens,
+        # As llama-server's router has them.
+        "status": _status(model),
+        "architecture": {
+            "input_modalities": ["text", "image"] if model.takes_images else ["text"],
+            "output_modalities": ["text"],
+        },
         "meta": {
-            "n_ctx": model.context_tokens,
+            "n_ctx": context_tokens,
             "n_vocab": model.n_vocab,
             "architecture": model.architecture,
             "workers": model.workers,

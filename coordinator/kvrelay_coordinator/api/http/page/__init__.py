@@ -15,7 +15,17 @@ _HEADERS = {
     "cache-control": "no-cache",
 }
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = ("style.css", "icon.svg", "main.js", "api.js", "dom.js", "cluster.js", "requests.js", "prompt.js")
+_ASSETS = (
+    "style.css",
+    "icon.svg",
+    "main.js",
+    "api.js",
+    "dom.js",
+    "cluster.js",
+    "models.js",
+    "requests.js",
+    "prompt.js",
+)
 
 # By path.
 FILES = {"/": "index.html", **{f"/live/{name}": name for name in _ASSETS}}

@@ -111,9 +111,15 @@ export function setHealth(text, tone) {
 export function drawCluster(state) {
   shown = state;
   const ready = state.workers.filter((worker) => worker.state === "ready").length;
-  const tone = !ready ? "bad" : ready < state.workers.length ? "warn" : "good";
-  setHealth(`${ready} of ${plural(state.workers.length, "worker")} ready`, tone);
-  say($("about"), [...state.models, `up ${duration(Math.round(state.uptime_s) * 1000)}`].join(" · "));
+  const hosts = state.hosts.filter((host) => host.state === "ready").length;
+  const tone = !(ready + hosts) ? "bad" : ready + hosts < state.workers.length + state.hosts.length ? "warn" : "good";
+  const members = [
+    (state.workers.length || !state.hosts.length) && `${ready} of ${plural(state.workers.length, "worker")}`,
+    state.hosts.length && `${hosts} of ${plural(state.hosts.length, "host")}`,
+  ];
+  setHealth(`${members.filter(Boolean).join(", ")} ready`, tone);
+  const models = state.models.length > 3 ? [plural(state.models.length, "model")] : state.models;
+  say($("about"), [...models, `up ${duration(Math.round(state.uptime_s) * 1000)}`].join(" · "));
   drawTiles(state);
   show($("workers"), state.workers.map(workerCard));
   drawLinks();

@@ -3,6 +3,7 @@
 import { call, hasKey, setKey } from "./api.js";
 import { drawCluster, setHealth } from "./cluster.js";
 import { $, say } from "./dom.js";
+import { drawModels } from "./models.js";
 import { offerModels } from "./prompt.js";
 import { drawRequests } from "./requests.js";
 
@@ -40,6 +41,7 @@ async function follow() {
   setLocked(false);
   main.classList.remove("stale");
   drawCluster(state);
+  drawModels(state);
   drawRequests(state);
   offerModels(state.models);
 }

@@ -15,7 +15,7 @@ function take({ error, choices: [choice] = [], prompt_progress: progress, usage,
   if (error) throw new Error(error.message);
   if (progress) {
     const share = progress.phase === "prefill" ? `: ${count(progress.processed)} of ${count(progress.total)} tokens` : "";
-    note(progress.phase + share);
+    note(progress.phase === "loading" ? `loading the model: ${count(100 * progress.load_progress)}%` : progress.phase + share);
   } else if (choice) {
     const output = $("output");
     const following = output.scrollHeight - output.scrollTop - output.clientHeight < 8;

@@ -1,7 +1,6 @@
 """Writes a generation as a response of OpenAI's Responses API, whole or as its events."""
 
 import itertools
-import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator
 
@@ -11,6 +10,7 @@ from kvrelay_coordinator.api.http import custom_tools, errors
 from kvrelay_coordinator.api.http.blocks import Block, Blocks
 from kvrelay_coordinator.api.http.exchange import named_event
 from kvrelay_coordinator.api.http.fields import Json
+from kvrelay_coordinator.api.http.interlude import Interlude
 from kvrelay_coordinator.api.http.responses.items import sealed
 from kvrelay_coordinator.api.http.responses.request import ResponseCall
 from kvrelay_coordinator.requests.relay import Generation
@@ -26,13 +26,14 @@ _EVENTS = {
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
-class Envelope:
+class Envelope(Interlude):
     """A response without its output, and the numbering of its events."""
 
-    def __init__(self, request: ResponseCall) -> None:
+    def __init__(self, request: ResponseCall, request_id: str) -> None:
+        super().__init__(request.call)
         self._echo, self._numbers = request.echoed, itertools.count()
-        self.started = pb.Started(request_id=secrets.token_hex(12))
-        self._created = int(time.time())
+        self.started = pb.Started(request_id=request_id, model=request.call.request.model)
+        self._created, self._is_open = int(time.time()), False
 
     def response(self, status: str) -> Json:
         return self._echo | {
@@ -52,8 +53,16 @@ class Envelope:
         return "".join(named_event(event | {"sequence_number": next(self._numbers)}) for event in events)
 
     def opening(self) -> str:
-        response = self.response("in_progress")
+        if self._is_open:
+            return ""
+        response, self._is_open = self.response("in_progress"), True
         return self.spell({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
+
+    def in_progress(self, report: Json) -> Json:
+        return {"type": "response.in_progress", "response": self.response("in_progress"), "prompt_progress": report}
+
+    def progressed(self, report: Json) -> str:
+        return self.spell([self.in_progress(report)])
 
     def ping(self) -> str:
         """A sign of life. It is an event, because Codex does not count a comment as one."""
@@ -68,42 +77,37 @@ class Envelope:
         )
 
 
-class Refusal(Envelope):
-    """A stream that fails at once."""
-
-    def __init__(self, request: ResponseCall, error: KvrelayError) -> None:
-        super().__init__(request)
-        self._error = error
-
-    async def events(self) -> AsyncGenerator[str, None]:
-        yield self.opening() + self.failure(self._error)
-
-
-class ResponseAnswer(Envelope):
+class ResponseAnswer:
     """The answer to one request: `whole` is its body, and `events` its stream."""
 
-    def __init__(self, request: ResponseCall, generation: Generation) -> None:
-        super().__init__(request)
-        self._request, self.started, self._blocks = request, generation.started, Blocks(generation)
+    def __init__(self, request: ResponseCall, envelope: Envelope, generation: Generation) -> None:
+        self._request, self._envelope, self._blocks = request, envelope, Blocks(generation)
+        self.started = envelope.started = generation.started
 
     async def whole(self) -> Json:
         await self._blocks.finish(self)
         return self._finished()
 
     async def events(self) -> AsyncGenerator[str, None]:
-        yield self.opening()
+        yield self._envelope.opening()
         async for events in self._blocks.told_by(self):
             if self._request.call.timings_per_token and self._blocks.n_tokens:
                 events = [event | {"timings": self._blocks.watch.timings(self._blocks.last)} for event in events]
-            yield self.spell(events)
+            yield self._envelope.spell(events)
         response = self._finished()
-        yield self.spell(
+        yield self._envelope.spell(
             [{"type": f"response.{response['status']}", "response": response, "timings": response["timings"]}]
         )
 
+    def ping(self) -> str:
+        return self._envelope.ping()
+
+    def failure(self, error: KvrelayError) -> str:
+        return self._envelope.failure(error)
+
     def progressed(self, report: Json) -> Iterator[Json]:
         if self._request.call.return_progress:
-            yield {"type": "response.in_progress", "response": self.response("in_progress"), "prompt_progress": report}
+            yield self._envelope.in_progress(report)
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, done=False)}
@@ -172,7 +176,7 @@ class ResponseAnswer(Envelope):
     def _finished(self) -> Json:
         blocks = self._blocks
         is_cut = blocks.last.finish_reason == pb.FINISH_REASON_LENGTH
-        return self.response("incomplete" if is_cut else "completed") | {
+        return self._envelope.response("incomplete" if is_cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": list(map(self._item, blocks.blocks)),
             "usage": {
