@@ -339,6 +339,23 @@ class Unloading:
 
 
 @dataclass(frozen=True)
+class LenderStatus:
+    """A machine that holds some of a worker's layers."""
+
+    address: str
+    state: str
+    detail: str
+    devices: list[str]
+    plain: bool
+    round_trip_s: float
+    sent_weight_bytes: int
+    cached_weight_bytes: int
+    sent_bytes: int
+    received_bytes: int
+    round_trips: int
+
+
+@dataclass(frozen=True)
 class WorkerStatus:
     id: str
     address: str
@@ -358,6 +375,7 @@ class WorkerStatus:
     cache_bytes: int
     open_calls: int
     disk_cache_bytes: int
+    lenders: list[LenderStatus] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
