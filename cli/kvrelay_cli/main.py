@@ -20,6 +20,7 @@ _COMMANDS = (
     "generate",
     "chat",
     "status",
+    "models",
     "requests",
     "drain",
     "setup",
