@@ -15,7 +15,7 @@ from click.core import ParameterSource
 
 from kvrelay._credentials import Credentials
 from kvrelay_cli import display, options
-from kvrelay_cli.bench import host_work, plot, probes, scheduling, servers, traces
+from kvrelay_cli.bench import host_work, loading, plot, probes, scheduling, servers, traces
 from kvrelay_cli.bench.flags import llama_server_flag, shape_flags
 from kvrelay_cli.bench.loads import LOADS, SWEPT_LOADS, TRACE_LOADS, LoadOptions, run_load
 from kvrelay_cli.bench.samples import medians
@@ -34,6 +34,7 @@ _PROBES: dict[str, Callable[[Setup], Figures]] = {
         host_work.sampling,
         host_work.state,
         host_work.archive,
+        loading.loading,
         scheduling.urgent,
         scheduling.slowed,
     )
