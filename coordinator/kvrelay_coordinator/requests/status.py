@@ -5,6 +5,7 @@ from kvrelay_coordinator.core.cluster import catalog
 from kvrelay_coordinator.core.placement.queue import Queue
 from kvrelay_coordinator.fleet.fleet import Fleet
 from kvrelay_coordinator.requests.job import Counters
+from kvrelay_coordinator.requests.offers import describe_host, describe_models
 
 
 def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, n_preparing: int) -> pb.GetStatusResponse:
@@ -18,6 +19,8 @@ def describe_cluster(fleet: Fleet, queue: Queue, counters: Counters, n_preparing
         moves=counters.moves,
         fallbacks=counters.fallbacks,
         links=fleet.links.describe(),
+        models=describe_models(fleet),
+        hosts=map(describe_host, fleet.hosts),
     )
     for view in fleet.views:
         worker = response.workers.add()
