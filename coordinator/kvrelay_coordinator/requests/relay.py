@@ -27,10 +27,11 @@ from kvrelay_coordinator.requests.kinds.load import Load, Records
 from kvrelay_coordinator.requests.kinds.pool import Embed, Rerank
 from kvrelay_coordinator.requests.kinds.save import Save, Write
 from kvrelay_coordinator.requests.lifecycle import Lifecycle
+from kvrelay_coordinator.requests.offers import describe_models
 from kvrelay_coordinator.requests.outbox import Outbox
 from kvrelay_coordinator.requests.preparer import Preparer
 from kvrelay_coordinator.requests.slices import in_slices
-from kvrelay_coordinator.requests.status import describe_cluster, describe_models
+from kvrelay_coordinator.requests.status import describe_cluster
 from kvrelay_coordinator.requests.teams import rules, sight
 from kvrelay_coordinator.requests.teams.quotas import Quotas, Standing
 
