@@ -86,6 +86,22 @@ def test_a_servers_error_keeps_its_type_and_is_not_retried(channel, call, kind):
     assert (type(error), error.message, error.field) == (kind, "the cause", "prompt")
 
 
+def test_only_a_stream_that_has_begun_waits_for_its_keys_limit(channel, call):
+    def limited(wait_s):
+        return errors.to_rpc_status(kvrelay.RateLimitError("at its limit", retry_after_s=wait_s))
+
+    future = call("hi")
+    answer(channel, [], *limited(0.01))
+    assert future.exception(timeout=30).retry_after_s == 0.01
+    all_read = threading.Event()
+    future = call("hi", on_progress=lambda _: all_read.set())
+    events = [STARTED, pb.GenerateResponse(progress=pb.Progress())]
+    answer(channel, events, grpc.StatusCode.UNAVAILABLE, "Socket closed", once=all_read)
+    answer(channel, [], *limited(0.01))
+    assert answer(channel, [], *limited(3600)).resume.started == STARTED.started
+    assert future.exception(timeout=30).retry_after_s == 3600
+
+
 def test_a_stream_that_ends_early_is_an_error(channel, call):
     future = call("hi")
     answer(channel, [STARTED, delta(tokens=[1], text="a")])

@@ -56,15 +56,20 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
         self.requests.append(request)
         self.metadata.append(dict(context.invocation_metadata()))
         text = request.prompts[0].text
+        if text == "limited" and len(self.requests) > 1:
+            wait_s = 0.01 if len(self.requests) == 2 else 3600
+            status, details, trailer = errors.to_rpc_status(errors.RateLimitError("limit", retry_after_s=wait_s))
+            context.set_trailing_metadata(trailer)
+            context.abort(status, details)
         if text.endswith("Error"):
             kind = getattr(errors, text, None) or type(text, (errors.OverloadedError,), {"code": "newer"})
             status, details, trailer = errors.to_rpc_status(kind("the cause ü", field="prompt"))
             context.set_trailing_metadata(trailer)
             context.abort(status, details)
         yield pb.GenerateResponse(started=pb.Started(request_id="r", seed=request.sampling.seed))
-        for choice in range(0 if text == "short" else len(request.prompts) * (request.n or 1)):
+        for choice in range(0 if text in ("short", "limited") else len(request.prompts) * (request.n or 1)):
             yield pb.GenerateResponse(delta=pb.Delta(choice=choice, finish_reason=pb.FINISH_REASON_STOP, trace={}))
-        if text == "breaks at the end":
+        if text in ("breaks at the end", "limited"):
             context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
 
     def Embed(self, request, context):
@@ -402,6 +407,15 @@ def test_the_errors_are_those_of_the_python_sdk(node, scripted):
     assert (failures["NewerError"]["name"], failures["NewerError"]["code"]) == ("OverloadedError", "newer")
     assert ("ended before" in failures["short"]["message"], failures["breaks at the end"]) == (True, None)
     assert len(scripted.requests) == len(prompts)
+
+
+def test_a_broken_stream_waits_for_its_keys_limit_but_not_for_long(node, scripted):
+    script = """
+        const client = new Client(input.address);
+        return await client.generate({ prompt: "limited" }).catch((error) => [error.name, error.retryAfterMs]);
+        """
+    assert node.run(script, address=scripted.address) == ["RateLimitError", 3_600_000]
+    assert [request.HasField("resume") for request in scripted.requests] == [False, True, True]
 
 
 def test_mistakes_are_named_before_anything_is_sent(node, scripted):

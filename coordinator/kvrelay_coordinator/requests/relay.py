@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from kvrelay.errors import RateLimitError
+from kvrelay.errors import RateLimitError, RequestTooLargeError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1 import worker_pb2 as wpb
@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# A worker spells them in one message, and reading that holds the event loop.
+MAX_DETOKENIZED = 1 << 21
 
 
 class Generation:
@@ -148,6 +151,8 @@ class Relay:
         return response
 
     async def detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        if len(request.tokens) > MAX_DETOKENIZED:
+            raise RequestTooLargeError(f"tokens has more than {MAX_DETOKENIZED} entries: split it", field="tokens")
         spelled = await self._ask(request.model, lambda binding: self._preparer.spell(binding, list(request.tokens)))
         response = pb.DetokenizeResponse(text=spelled.text)
         async for tokens in in_slices(spelled.tokens):
