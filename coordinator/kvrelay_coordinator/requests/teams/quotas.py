@@ -81,7 +81,8 @@ class Quotas:
         as it could have done by running on.
         """
         key, usage = record.key, self._settled(record.key)
-        if key.tokens_per_minute and (held := usage.held.get(record)):
+        # A request that is bound again has paid already.
+        if key.tokens_per_minute and (held := usage.held.get(record)) and not held.prompt_tokens:
             self._check_tokens(key, usage, 1 if is_resumed else n_tokens)
             held.prompt_tokens = n_tokens
             usage.bucket.add(n_tokens)
