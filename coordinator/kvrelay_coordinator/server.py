@@ -5,10 +5,12 @@ import logging
 from contextlib import AsyncExitStack
 
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from kvrelay.v1.models_pb2_grpc import add_ModelServiceServicer_to_server
 from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server, add_RequestServiceServicer_to_server
 from kvrelay_common.network import Listener
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_coordinator.api.grpc.inference import InferenceService, gate
+from kvrelay_coordinator.api.grpc.models import ModelService
 from kvrelay_coordinator.api.grpc.operations import OperatorService
 from kvrelay_coordinator.api.grpc.requests import RequestService
 from kvrelay_coordinator.api.http.listener import HttpListener
@@ -20,7 +22,7 @@ from kvrelay_coordinator.requests.relay import Relay
 
 log = logging.getLogger(__name__)
 
-_SERVICES = ("kvrelay.v1.InferenceService", "kvrelay.v1.OperatorService", "kvrelay.v1.RequestService")
+_SERVICES = tuple(f"kvrelay.v1.{name}Service" for name in ("Inference", "Operator", "Request", "Model"))
 
 
 async def _report_health(listener: Listener, fleet: Fleet, relay: Relay) -> None:
@@ -54,7 +56,13 @@ async def serve(
     """
     config.check()
     async with AsyncExitStack() as stack:
-        fleet = Fleet(config.worker_timeout, config.security.node, strict_models=config.strict_models)
+        fleet = Fleet(
+            config.worker_timeout,
+            config.security.node,
+            strict_models=config.strict_models,
+            default_model=config.default_model,
+            expect_models=config.expect_models,
+        )
         stack.push_async_callback(fleet.close)
         sources = membership.follow(fleet, workers or membership.WorkerList(config.workers), config.etcd)
         stack.push_async_callback(cancel, *sources)
@@ -70,6 +78,7 @@ async def serve(
             add_InferenceServiceServicer_to_server(InferenceService(relay), listener.server)  # type: ignore[arg-type]
             add_OperatorServiceServicer_to_server(OperatorService(fleet), listener.server)  # type: ignore[arg-type]
             add_RequestServiceServicer_to_server(RequestService(relay), listener.server)  # type: ignore[arg-type]
+            add_ModelServiceServicer_to_server(ModelService(fleet.supply), listener.server)  # type: ignore[arg-type]
             stack.push_async_callback(cancel, asyncio.create_task(_report_health(listener, fleet, relay)))
             await listener.server.start()
             fronts.append(listener)
