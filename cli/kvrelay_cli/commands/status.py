@@ -42,6 +42,10 @@ def command(client: Client, as_json: bool) -> None:
         return
     heading = ["WORKER", "ADDRESS", "ROLE", "STATE", "MODEL", "BACKEND", "SLOTS", "TOKENS", "CACHE", "RESETS"]
     lines = [display.table([heading, *map(_row, status.workers)]), ""]
+    if status.hosts:
+        lines += [display.hosts(status.hosts), ""]
+    if status.hosts or len(status.models) > 1:
+        lines += [display.models(status.models), ""]
     lines.append(
         f"{status.running} running, {status.queued} queued; {status.requests} requests, {status.handoffs} handoffs"
     )
