@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from kvrelay import Client
+from kvrelay._credentials import Credentials
 from kvrelay_cli.bench.target import BenchError, Target
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_cli.sharing import share_gpus, share_machine
@@ -49,6 +50,8 @@ class Setup:
     state_mib: int = 512
     # Keeps the state of the `state` workload's long prompt between runs.
     cache_dir: Path | None = None
+    # Added each way between a worker and its lenders.
+    delay_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Running:
     url: str
     processes: Mapping[str, psutil.Process]
     metrics: Mapping[str, str | None]
+    credentials: Credentials
 
 
 def cpu_s(process: psutil.Process) -> float:
@@ -84,11 +88,13 @@ def cluster(model: Path, workers: Mapping[str, Mapping[str, Any]], **coordinator
         front = {"grpc": FREE_PORT, "http": FREE_PORT, "log_level": "warning", **coordinator}
         addresses = supervisor.start(named, front)
         assert addresses is not None
-        with Client(addresses["grpc"]) as client:
+        tls_dir = coordinator.get("tls_dir")
+        with Client(addresses["grpc"], tls_dir=tls_dir) as client:
             yield Running(
                 client=client,
                 address=addresses["grpc"],
-                url=f"http://{addresses['http']}",
+                url=f"{'https' if tls_dir else 'http'}://{addresses['http']}",
+                credentials=Credentials(tls_dir=tls_dir),
                 processes={server.name: psutil.Process(server.child.process.pid) for server in supervisor.servers},
                 metrics={server.name: server.options.get("metrics") for server in supervisor.servers},
             )

@@ -17,6 +17,7 @@ from kvrelay._credentials import Credentials
 from kvrelay_cli import display, options
 from kvrelay_cli.bench import host_work, loading, plot, probes, scheduling, servers, traces
 from kvrelay_cli.bench.flags import llama_server_flag, shape_flags
+from kvrelay_cli.bench.lending import lending
 from kvrelay_cli.bench.loads import LOADS, SWEPT_LOADS, TRACE_LOADS, LoadOptions, run_load
 from kvrelay_cli.bench.samples import medians
 from kvrelay_cli.bench.scale import scale
@@ -24,6 +25,7 @@ from kvrelay_cli.bench.servers import Figures, Setup
 from kvrelay_cli.bench.target import Target
 from kvrelay_cli.bench.workloads import Shape
 from kvrelay_cli.options import security
+from kvrelay_common.settings import number
 from kvrelay_worker import models
 
 _PROBES: dict[str, Callable[[Setup], Figures]] = {
@@ -31,6 +33,7 @@ _PROBES: dict[str, Callable[[Setup], Figures]] = {
     for probe in (
         *probes.PROBES,
         scale,
+        lending,
         host_work.sampling,
         host_work.state,
         host_work.archive,
@@ -145,6 +148,7 @@ _FACTOR = options.Parsed("x", _factor)
     default=Setup.state_mib,
 )
 @_load("--state-dir", "Keeps state's long prompt evaluated between runs.", type=click.Path(path_type=Path))
+@_load("--delay-ms", "For lending: a delay each way to every lender.", type=number(0, 1000), default="0")
 @_load("--repeats", "Runs, of which the medians are shown.", type=click.IntRange(1), default=3)
 @_trace(
     "--trace",
@@ -196,7 +200,9 @@ def command(workload: tuple[str, ...], layout: tuple[str, ...], as_json: bool, *
     def setup(name: str | None) -> Setup:
         spec = values["model"] if _is_given("model") else _OWN_MODELS.get(name or "", values["model"])
         path = models.resolve(spec).paths[0] if name or layout else Path()
-        return Setup(path, values["llama_server"], shape, values["state_mib"], values["state_dir"])
+        return Setup(
+            path, values["llama_server"], shape, values["state_mib"], values["state_dir"], values["delay_ms"] / 1000
+        )
 
     measured = itertools.chain(
         _run_loads(loads, layout, remote, setup(None), settings) if loads else (),

@@ -11,6 +11,7 @@ import numpy as np
 
 from kvrelay import Client, Completion, WorkerStatus
 from kvrelay_cli import display, options
+from kvrelay_cli.lenders import lender_table
 from kvrelay_cli.options import security
 from kvrelay_cli.pairs import TOP_TOKENS, Pair, compare_pairs
 from kvrelay_cli.sample import sample_messages
@@ -152,6 +153,9 @@ def command(
         tokens = tokens[: max(min(context - max_tokens, 1000), 1)]
 
     report: dict[str, Any] = {"ok": True, "tolerance": tolerance}
+    report["lenders"] = {w.id: list(map(dataclasses.asdict, w.lenders)) for w in alike if w.lenders}
+    if report["lenders"] and not as_json:
+        click.echo(lender_table(alike) + "\n")
     if local:
         answer = _ask(client, serving.model, tokens, max_tokens, None)
         decoder = next((worker for worker in workers if worker.id == answer.trace.decode_worker), serving)

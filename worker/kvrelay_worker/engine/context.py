@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvrelay_common.pages import Position, Tokens
 from kvrelay_worker.engine import library, remote
+from kvrelay_worker.engine.runs import count_runs
 from kvrelay_worker.engine.shape import ContextShape, open_context
 from kvrelay_worker.engine.weights import Weights
 from kvrelay_worker.errors import EngineError, ModelError
@@ -210,6 +211,10 @@ class Context:
 
     def state_bytes(self, sequence: int, *, partial: bool = False) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, self._checked(sequence), _flags(partial)))
+
+    def runs(self, sequence: int) -> int:
+        """The number of stretches of neighbouring cells that the sequence lies in."""
+        return count_runs(self._handle, self._checked(sequence))
 
     def read(self, sequence: int, *, partial: bool = False, out: Blob | None = None) -> Blob:
         """The sequence's state, at the start of `out` or in a new array."""

@@ -3,12 +3,13 @@
 One thread makes all calls. Slots share one context, or with `exact` have one each.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from kvrelay_common.pages import PAGE_TOKENS, Position, fingerprint_digest, text_position
-from kvrelay_worker.engine import scan
+from kvrelay_worker.engine import remote, scan
 from kvrelay_worker.engine.context import Blob, Context, Logits, Run
 from kvrelay_worker.engine.families import Dense, Whole, family_of, has_own_memory
 from kvrelay_worker.engine.layout import EngineOptions, fingerprint_of, lay_out
@@ -20,6 +21,8 @@ from kvrelay_worker.errors import EngineError, ModelError
 _CANARY_TOKENS = 4
 # How much longer llama.cpp takes to copy a tiny piece of state than to count it.
 _COPY_TO_COUNT_RATIO = 60
+# What a run of K and V of one layer costs on its way from a lender, beside the round trip.
+_LENT_LAYER_S = 150e-6
 
 
 class Engine:
@@ -148,10 +151,17 @@ class Engine:
         """Roughly what scattered cells would add to the time of `export_page`.
 
         Without flash attention V is transposed, and llama.cpp copies each run of cells of each of its rows apart.
+        On lenders each run costs a round trip, and without flash attention each row of it does.
         """
+        memory, sequence = self._locate(slot)
+        lent = [remote.lent[name] for name in self.weights.gpus if name in remote.lent]
+        if lent and self.options.kv_offload and self._page_token_bytes:
+            if not self.options.flash_attention:
+                return math.inf
+            run_s = sum(device.round_trip_s() for device in lent) + self.weights.layers * _LENT_LAYER_S
+            return max(memory.page_runs(sequence, start, end) - 1, 0) * run_s
         if self.options.flash_attention:
             return 0.0
-        memory, sequence = self._locate(slot)
         return _COPY_TO_COUNT_RATIO * memory.count_page_s(sequence, start, end)
 
     def import_page(self, slot: int, blob: Blob, start: int, end: int, keep: int) -> None:

@@ -62,6 +62,11 @@ class Dense:
             self.context.state_bytes(scratch)
             return time.thread_time() - started_s
 
+    def page_runs(self, sequence: int, start: int, end: int) -> int:
+        with self._borrow_scratch() as scratch:
+            self.context.share(sequence, scratch, start, end)
+            return self.context.runs(scratch)
+
     def _read_attention(self, scratch: int, out: Blob | None) -> Blob:
         return self.context.read(scratch, out=out)
 
@@ -127,6 +132,9 @@ class Whole(Dense):
 
     def count_page_s(self, sequence: int, start: int, end: int) -> float:
         return 0.0
+
+    def page_runs(self, sequence: int, start: int, end: int) -> int:
+        return 0
 
     def export_page(self, sequence: int, start: int, end: int, out: Blob | None = None) -> Blob:
         return _NO_BYTES

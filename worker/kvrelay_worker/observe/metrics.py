@@ -1,6 +1,6 @@
 """A worker's Prometheus metrics. Every label comes from a fixed list, or from the worker's own settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 
 from prometheus_client import Counter, Histogram
@@ -58,9 +58,30 @@ class Metrics:
         )
         self.flow.add_to(gaps)
         yield gaps
+        if status.lenders:
+            yield from _lenders(status.lenders, runtime)
         if runtime:
             yield from _holdings(status, runtime.scheduler)
             yield from _work(runtime.scheduler)
+
+
+def _lenders(lenders: Sequence[pb.LenderStatus], runtime: Runtime | None) -> Iterator[Metric]:
+    def each(field: str, *label: str) -> dict[tuple[str, ...], float]:
+        return {(lender.address, *label): getattr(lender, field) for lender in lenders}
+
+    ready = {lender.address: lender.state == "ready" for lender in lenders}
+    traffic = each("sent_bytes", "sent") | each("received_bytes", "received")
+    weights = each("sent_weight_bytes", "worker") | each("cached_weight_bytes", "cache")
+    yield gauge("kvrelay_worker_lender_ready", "1 if the lender answers and is in use.", ready, "lender")
+    yield gauge("kvrelay_worker_lender_round_trip_seconds", "A recent median.", each("round_trip_s"), "lender")
+    yield counter("kvrelay_worker_lender_round_trips", "Waits for a lender's reply.", each("round_trips"), "lender")
+    yield counter("kvrelay_worker_lender_bytes", "Traffic with a lender.", traffic, "lender", "direction")
+    yield counter(
+        "kvrelay_worker_lender_weight_bytes", "Weights, by where they came from.", weights, "lender", "source"
+    )
+    if runtime:
+        scattered = runtime.scheduler.archive.scattered_answers
+        yield counter("kvrelay_worker_scattered_answers", "Answers that were too slow to export and cache.", scattered)
 
 
 def _holdings(status: pb.WorkerStatus, scheduler: Scheduler) -> Iterator[Metric]:

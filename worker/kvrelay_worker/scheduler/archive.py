@@ -16,7 +16,7 @@ from kvrelay_worker.state.sections import CHECKPOINT, LOGITS, PAGE, Section
 
 # The checkpoints inside a prompt may add this share to its handoff, or so many bytes if that is more.
 _TRAVELLING_SHARE, _TRAVELLING_BYTES = 0.25, 4 << 20
-# Without flash attention, a page whose cells lie among other streams' can take longer to export than to compute again.
+# Without flash attention or on lenders, exporting cells that lie among other streams' can hold those up for long.
 _MAX_EXPORT_S = 0.05
 
 
@@ -45,6 +45,8 @@ class Archive:
 
     def __init__(self, engine: Engine, cache: Cache, policy: CheckpointPolicy, files: FileWatch) -> None:
         self._engine, self._cache, self._policy, self._files = engine, cache, policy, files
+        # Answers of which the rest was not cached for that reason.
+        self.scattered_answers = 0
 
     def stops(self, job: Job) -> list[int]:
         """Where the prompt has checkpoints, its end included. Any thread may ask."""
@@ -139,7 +141,7 @@ class Archive:
                 return
             if job.work.cold or not self._cache.get(PAGE, job.chain.key(end)):
                 if job.answer and job.packer.slow_export_s(job.slot, job.chain.cuts, end) > _MAX_EXPORT_S:
-                    job.cacheable = False
+                    job.cacheable, self.scattered_answers = False, self.scattered_answers + 1
                     return
                 self._cache.put(self.page(job, end), job.staging)
             job.archived_tokens = end

@@ -18,12 +18,17 @@ from kvrelay_worker.scheduler.outbox import Outbox
 from kvrelay_worker.state.cache import Cache
 from kvrelay_worker.state.sections import PAGE, Section
 
+# Where a page would hold the other streams up for longer, a stream is rebuilt from its tokens instead.
+_MAX_EXPORT_S = 0.25
+
 
 def _movable_answer(job: Job) -> Answer:
     if job.state is not State.DECODING or job.answer is None:
         raise Fault(Reason.UNMOVABLE, "the stream is not running")
     if not job.cacheable:
-        raise Fault(Reason.UNMOVABLE, "its window has rotated, or its state came from a worker of another fingerprint")
+        raise Fault(
+            Reason.UNMOVABLE, "its window has rotated, its cells are scattered, or its state is of another fingerprint"
+        )
     return job.answer
 
 
@@ -79,6 +84,8 @@ class Departures:
         may_reuse = not job.work.cold and (end <= job.n_prompt or not job.packer.engine.exact)
         if may_reuse and (cached := self._cache.get(PAGE, job.chain.key(end))):
             return cached
+        if job.packer.slow_export_s(job.slot, job.chain.cuts, end) > _MAX_EXPORT_S:
+            raise Fault(Reason.UNMOVABLE, "its cells lie scattered among other streams'")
         try:
             return self._archive.page(job, end)
         except EngineError as error:

@@ -41,7 +41,9 @@ def lock_gpus(offload: Offload) -> Iterator[None]:
 
 def _room(config: WorkerConfig, gpus: Sequence[library.Device]) -> tuple[dict[str, int], dict[str, int]]:
     """The bytes of each device that the model may take, and the fewer that its pool may grow into unasked."""
-    host_bytes, margin_bytes = host_memory.free_bytes() - _HOST_MARGIN_BYTES, config.fit_target << 20
+    is_mapped = config.mmap and config.load_mode in (None, "auto", "mmap", "mmap+mlock")
+    free_bytes = host_memory.free_bytes() if is_mapped else host_memory.allocatable_bytes()
+    host_bytes, margin_bytes = free_bytes - _HOST_MARGIN_BYTES, config.fit_target << 20
     room, growth = {fit.HOST: host_bytes}, {fit.HOST: host_bytes}
     for gpu in gpus:
         if memory := gpu.memory():

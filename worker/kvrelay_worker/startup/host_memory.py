@@ -1,5 +1,6 @@
 """How much more RAM this process can take: what the machine has available, within every cgroup that it is in."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,3 +34,14 @@ def _cgroup_room(root: Path) -> Iterator[int]:
 
 def free_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().available, *_cgroup_room(root)])
+
+
+def allocatable_bytes(pid: int | None = None) -> int:
+    """As `free_bytes`, and within a process's `ulimit -d`. That limit counts what is allocated, but no mapped file."""
+    if sys.platform != "linux":
+        return free_bytes()
+    process = psutil.Process(pid)
+    limit_bytes, _ = process.rlimit(psutil.RLIMIT_DATA)
+    if limit_bytes == psutil.RLIM_INFINITY:
+        return free_bytes()
+    return min(free_bytes(), limit_bytes - process.memory_info().data)

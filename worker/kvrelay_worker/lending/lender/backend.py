@@ -22,6 +22,7 @@ from kvrelay_worker.errors import ModelError
 from kvrelay_worker.lending import commands
 from kvrelay_worker.lending.channel import Channel
 from kvrelay_worker.lending.terms import LentDevice
+from kvrelay_worker.startup import host_memory
 
 _MAIN = "from kvrelay_worker.lending.lender.backend import main; main()"
 _POLL_S = 0.002
@@ -79,6 +80,12 @@ class Backend:
             if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
                 return "its llama.cpp process is frozen"
         return None
+
+    def free_ram_bytes(self) -> int:
+        try:
+            return max(host_memory.allocatable_bytes(self._process.pid), 0)
+        except psutil.Error:  # it has just ended
+            return 0
 
     def kill(self) -> None:
         self._process.kill()

@@ -148,7 +148,7 @@ class Desk:
             channel.send_message()
             store = WeightStore(self._folder, self._config.cache_disk)
             if not loan.ended.is_set():
-                LenderForwarder(channel, loan.backend.server, loan.backend.devices, store).run()
+                LenderForwarder(channel, loan.backend, store).run()
         except OSError as error:
             loan.failure = f"its commands have stopped: {error.strerror or error}"
             # The next pulse can name a cause, such as a crash of llama.cpp. A closed connection names none.

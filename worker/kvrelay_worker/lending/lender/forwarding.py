@@ -1,7 +1,6 @@
 """The lender's end of llama.cpp's commands. It fills in cached weights, and tells the truth about free RAM."""
 
 import struct
-from collections.abc import Sequence
 
 import psutil
 from blake3 import blake3
@@ -9,17 +8,19 @@ from blake3 import blake3
 from kvrelay_worker.lending import commands
 from kvrelay_worker.lending.channel import Channel
 from kvrelay_worker.lending.commands import OFFER, Forwarder
+from kvrelay_worker.lending.lender.backend import Backend
 from kvrelay_worker.lending.lender.store import WeightStore
-from kvrelay_worker.lending.terms import LentDevice
-from kvrelay_worker.startup import host_memory
 
 _MEMORY = struct.Struct("<QQ")
 
 
 class LenderForwarder(Forwarder):
-    def __init__(self, client: Channel, server: Channel, devices: Sequence[LentDevice], store: WeightStore) -> None:
-        super().__init__(client, server)
-        self._cpus, self._store = {index for index, device in enumerate(devices) if device.is_cpu}, store
+    """Passes one worker's commands to a backend."""
+
+    def __init__(self, client: Channel, backend: Backend, store: WeightStore) -> None:
+        super().__init__(client, backend.server)
+        self._backend, self._store = backend, store
+        self._cpus = {index for index, device in enumerate(backend.devices) if device.is_cpu}
 
     def _handle(self, command: int, n_bytes: int) -> None:
         if command == commands.OFFER_WEIGHTS:
@@ -44,8 +45,8 @@ class LenderForwarder(Forwarder):
         self._server.write(piece)
 
     def _tell_memory(self, request: bytes) -> None:
-        """For a CPU, llama.cpp calls all the machine's RAM free. It is asked all the same: a worker waits for it so."""
+        """For a CPU, llama.cpp calls all the machine's RAM free. It is asked all the same, for `remote.wait_for`."""
         reply = commands.ask(self._server, commands.GET_DEVICE_MEMORY, request, _MEMORY.size)
         if int.from_bytes(request, "little") in self._cpus:
-            reply = _MEMORY.pack(max(host_memory.free_bytes(), 0), psutil.virtual_memory().total)
+            reply = _MEMORY.pack(self._backend.free_ram_bytes(), psutil.virtual_memory().total)
         commands.send_reply(self._client, reply)
