@@ -93,7 +93,9 @@ class _Member:
 
     async def stream(self, path: str, **request: object) -> AsyncGenerator[dict[str, Any], None]:
         url = f"{self.url}/v3/{path}"
-        async with self._session.post(url, json=request, headers=self._headers, allow_redirects=False) as response:
+        async with self._session.post(
+            url, json=request, headers=self._headers, allow_redirects=False, ssl=self._config.context or True
+        ) as response:
             if response.status != 200:
                 raise _refusal(response.status, await response.text())
             async for line in response.content:
@@ -121,7 +123,7 @@ class Registry:
 
     async def _keep_trying(self, work: Callable[[_Member], Awaitable[None]]) -> NoReturn:
         """Repeats `work` with one member until that fails, and then with the next."""
-        connector = aiohttp.TCPConnector(ssl=self._config.context or True, use_dns_cache=False)
+        connector = aiohttp.TCPConnector(use_dns_cache=False)
         async with aiohttp.ClientSession(
             connector=connector, timeout=aiohttp.ClientTimeout(total=None), read_bufsize=_MAX_LINE_BYTES // 2
         ) as session:

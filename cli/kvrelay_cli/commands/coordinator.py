@@ -52,5 +52,5 @@ def command(log_level: str, log_format: str, supervised: bool, **values: Any) ->
             raise ConfigurationError(_NO_WORKERS)
         return functools.partial(workers.replace, context.params["workers"] or ())
 
-    reloader = reloader_for(config.security, {"workers": change_workers})
+    reloader = reloader_for(config.security, {"workers": change_workers}, etcd=config.etcd)
     run_server(reloader.around(lambda stop, announce: serve(config, stop, announce, workers)), supervised=supervised)

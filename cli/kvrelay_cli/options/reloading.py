@@ -10,6 +10,7 @@ from kvrelay._credentials import File
 from kvrelay.errors import ConfigurationError
 from kvrelay_cli.options.base import ARGUMENTS
 from kvrelay_cli.options.servers import CONFIG_FILE
+from kvrelay_common.etcd_config import EtcdConfig
 from kvrelay_common.logs import set_level
 from kvrelay_common.reloading import Apply, Reloader, outcomes
 from kvrelay_common.security import OPTIONS, Security
@@ -44,11 +45,14 @@ def _name_restarts(names: tuple[str, ...]) -> None:
         log.warning("these settings have changed, and need a restart: %s", ", ".join(names))
 
 
-def reloader_for(security: Security | None, changes: Mapping[str, Change] | None = None) -> Reloader:
+def reloader_for(
+    security: Security | None, changes: Mapping[str, Change] | None = None, *, etcd: EtcdConfig | None = None
+) -> Reloader:
     """A reloader for the command that is running.
 
-    It reloads `security`, the log's level, and each setting that has an entry in `changes`. It names any other
-    setting that changes as one that needs a restart. A command whose children do the serving gives no `security`.
+    It reloads `security`, the files of `etcd`, the log's level, and each setting that has an entry in `changes`. It
+    names any other setting that changes as one that needs a restart. A command whose children do the serving gives no
+    `security`.
     """
     context = click.get_current_context()
     started, config_file = dict(context.params), context.meta.get(CONFIG_FILE)
@@ -74,4 +78,6 @@ def reloader_for(security: Security | None, changes: Mapping[str, Change] | None
 
     reloader = Reloader()
     reloader.add(files, read)
+    if etcd:
+        reloader.add(lambda: etcd.files, etcd.read_again)
     return reloader
