@@ -16,7 +16,7 @@ from prometheus_client.core import Metric
 from kvrelay._credentials import File
 from kvrelay.errors import ConfigurationError
 from kvrelay_common import hangups
-from kvrelay_common.metrics import counter, gauge
+from kvrelay_common.metrics import PROCESS_READERS, counter, gauge
 from kvrelay_common.process import Announce, Serve, cancel, keep_running
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,9 @@ class _Stamp(NamedTuple):
     changed_ns: int
 
 
+_Stamps = dict[str, _Stamp | None]
+
+
 @dataclass
 class Outcomes:
     """What this process's reloads have come to."""
@@ -57,6 +60,7 @@ class Outcomes:
 
 
 outcomes = Outcomes()
+PROCESS_READERS.append(outcomes.metrics)
 
 
 def _stamp(file: str) -> _Stamp | None:
@@ -64,7 +68,7 @@ def _stamp(file: str) -> _Stamp | None:
         status = os.stat(file)
     except OSError:
         return None
-    return None if is_pipe(file) else _Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
+    return _Stamp(0, 0, 0) if is_pipe(file) else _Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def is_pipe(file: File) -> bool:
@@ -105,7 +109,7 @@ class Reloader:
     def _files(self) -> list[str]:
         return sorted({os.fspath(file) for files, _ in self._parts for file in files() if file})
 
-    async def _look(self) -> dict[str, _Stamp | None]:
+    async def _look(self) -> _Stamps:
         files = self._files()
         return await asyncio.to_thread(lambda: {file: _stamp(file) for file in files}) if files else {}
 
@@ -114,13 +118,13 @@ class Reloader:
         loop, asked = asyncio.get_running_loop(), asyncio.Event()
         with hangups.listening(lambda: loop.call_soon_threadsafe(asked.set)):
             seen = await self._look()
-            tried = {file: None if stamp and stamp.changed_ns > _IMPORTED_NS else stamp for file, stamp in seen.items()}
+            tried: _Stamps = {file: stamp for file, stamp in seen.items() if stamp and stamp.changed_ns < _IMPORTED_NS}
             tried_s = time.monotonic()
             while True:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asked.wait(), _LOOK_S)
                 before, seen = seen, await self._look()
-                changed = [file for file, stamp in seen.items() if tried.get(file, stamp) != stamp]
+                changed = [file for file, stamp in seen.items() if file not in tried or tried[file] != stamp]
                 if asked.is_set():
                     asked.clear()
                     await self.reload("SIGHUP")

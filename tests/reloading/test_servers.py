@@ -114,7 +114,9 @@ def module_cluster(module_rig, tiny, tmp_path_factory):
         (folder / name).write_text(text)
     (folder / "teams.toml").write_text('[search]\nkey = "the-search-teams-key"\n')
     node = {"tls_dir": folder, "cluster_token_file": folder / "token", "spare_token_file": folder / "spare"}
-    workers = [module_rig.worker(tiny(), role, metrics="127.0.0.1:0", ctx=4096, **node) for role in ("prefill", "decode")]
+    workers = [
+        module_rig.worker(tiny(), role, metrics="127.0.0.1:0", ctx=4096, **node) for role in ("prefill", "decode")
+    ]
     cluster = Cluster(folder, tiny(), workers)
     cluster.configure()
     front = {"api_key_file": folder / "keys", "keys": folder / "teams.toml", "http": "127.0.0.1:0", "route": "remote"}
@@ -218,7 +220,10 @@ def test_the_token_and_the_authority_are_replaced_under_load(cluster, tmp_path):
     expected = ssl.PEM_cert_to_DER_cert(identity["tls.crt"])
     assert [certificate_at(address, new) for address in ports] == [expected] * 6
     undrain = ["drain", cluster.workers[0].address, "--undo", "--tls-dir", new, "--cluster-token"]
-    assert (invoke(*undrain, "new-token")[0], "token is missing or wrong" in invoke(*undrain, "old-token")[1]) == (0, True)
+    assert (invoke(*undrain, "new-token")[0], "token is missing or wrong" in invoke(*undrain, "old-token")[1]) == (
+        0,
+        True,
+    )
     # The others must now connect afresh, to a worker that has never trusted the old authority.
     cluster.workers[1].kill()
     cluster.wait_for_states("ready", "unreachable")
@@ -252,7 +257,9 @@ def test_a_closed_terminal_stops_a_server_unless_it_was_told_to_stay(tmp_path, n
     script = ('trap "" HUP; ' if nohup else "") + 'exec "$@" <"$0"'
     server = [sys.executable, "-m", "kvrelay_cli", "coordinator", "--grpc=127.0.0.1:0", "--workers=127.0.0.1:1"]
     with (log := tmp_path / "log").open("w") as file:
-        process = subprocess.Popen(["bash", "-c", script, os.ttyname(theirs), *server], stderr=file, start_new_session=True)
+        process = subprocess.Popen(
+            ["bash", "-c", script, os.ttyname(theirs), *server], stderr=file, start_new_session=True
+        )
     try:
         wait_until(lambda: "serving grpc" in log.read_text(), "the server", 60)
         process.send_signal(signal.SIGHUP)
