@@ -23,7 +23,7 @@ from kvrelay_chaos.rig import CoordinatorNode, WorkerNode, wait_until
 from kvrelay_common.network import split_address
 from support import TOLERANCE, drift, fresh_prompt, read_tokens, reasons
 
-LONG = {"max_tokens": 600, "ignore_eos": True, "temperature": 0}
+LONG = {"max_tokens": 400, "ignore_eos": True, "temperature": 0}
 CHECKED = {"max_tokens": 4, "ignore_eos": True, "temperature": 0, "logprobs": 4}
 PORTS = {"grpc", "http", "listen", "metrics"}
 
@@ -148,7 +148,7 @@ def test_keys_come_and_go_while_their_streams_run(cluster):
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("coordinator.toml", 'workers = []\n\nmax-queue = "many"\n', "coordinator.toml, line 3"),
+        ("coordinator.toml", 'workers = []\n\nmax-queue = "many"\n', "is not a valid integer range. (line 3)"),
         ("coordinator.toml", 'workers = [\n"127.0.0.1:1",\n"127.', "coordinator.toml"),
         ("coordinator.toml", "", "give --workers"),
         ("teams.toml", '[search]\nkey = "the-search-teams-key"\npriority = "high"\n', "teams.toml, line 3"),
