@@ -8,6 +8,7 @@ import click
 
 from kvrelay import Client, Link, WorkerStatus
 from kvrelay_cli import display, options
+from kvrelay_cli.lenders import lender_table
 from kvrelay_cli.options import security
 
 _TIMEOUT_S = 10.0
@@ -42,6 +43,8 @@ def command(client: Client, as_json: bool) -> None:
         return
     heading = ["WORKER", "ADDRESS", "ROLE", "STATE", "MODEL", "BACKEND", "SLOTS", "TOKENS", "CACHE", "RESETS"]
     lines = [display.table([heading, *map(_row, status.workers)]), ""]
+    if lenders := lender_table(status.workers):
+        lines += [lenders, ""]
     if status.hosts:
         lines += [display.hosts(status.hosts), ""]
     if status.hosts or len(status.models) > 1:
