@@ -1,6 +1,7 @@
 """One cluster of three models, which several teams share."""
 
 import json
+import shutil
 from contextlib import ExitStack
 
 import anthropic
@@ -9,6 +10,7 @@ import openai
 import pytest
 
 from coordinator.observe.watched import Scrape, bearer
+from hosting import HostNode
 from kvrelay import Client
 from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import Rig, wait_until
@@ -17,6 +19,7 @@ KEYS = {
     "ann": {"models": ["small"], "private-cache": True},
     "bob": {"private-cache": True},
     "cy": {},
+    "indexer": {"models": ["vectors"], "tokens-per-minute": 1000},
     "vip": {"priority": -5},
     "batch": {"priority": 5},
     "brief": {"max-tokens": 6},
@@ -35,9 +38,15 @@ class Teams:
         self.write_keys(KEYS)
         self.small = rig.worker(tiny(), "both", alias="small,chat", ctx=4096, slots=4, **both)
         rig.worker(tiny("gemma3"), "both", alias="hidden,chat", ctx=512, **both)
-        rig.worker(tiny_models.write_encoder(rig.folder / "encoder.gguf"), "both", alias="hidden-embedder", **both)
+        (offered := rig.folder / "models").mkdir()
+        tiny_models.write_encoder(offered / "hidden-embedder.gguf")
+        (offered / "hidden-embedder.toml").write_text('alias = ["vectors"]')
+        shutil.copy(tiny(), offered / "hidden-default.gguf")
+        self.host = stack.enter_context(HostNode(rig.folder, str(offered), **both))
         front = {"http": "127.0.0.1:0", "keys": str(self._path), "api_key": "sk-plain", "log_format": "json"}
-        self.coordinator = rig.coordinator(**front, **both)
+        self.coordinator = rig.coordinator(
+            [*rig.workers, self.host.address], default_model="hidden-default", **front, **both
+        )
         self.coordinator.wait_ready()
         self.url = f"http://{self.coordinator.options['http']}"
         self._transport = stack.enter_context(httpx.Client(base_url=self.url, trust_env=False, timeout=60))

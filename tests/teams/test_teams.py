@@ -86,6 +86,22 @@ def test_a_shared_alias_or_no_name_means_the_keys_own_model(teams):
     assert teams.get("ann", "/props?model=chat").json()["model_alias"] == "small,chat"
 
 
+def test_a_key_loads_its_own_model_by_any_name_and_never_the_default(teams):
+    indexer = teams.openai("indexer")
+    assert [model.id for model in indexer.models.list()] == ["hidden-embedder"]
+    for name in ("vectors", "hidden-embedder", ""):
+        answer = indexer.embeddings.with_raw_response.create(model=name, input="Hi")
+        assert (answer.parse().model, answer.headers["x-ratelimit-limit-tokens"]) == ("hidden-embedder", "1000")
+    for name in ("hidden-default", "absent"):
+        with pytest.raises(openai.NotFoundError):
+            indexer.embeddings.create(model=name, input="Hi")
+    assert teams.post("indexer", "/models/load", model="hidden-default").status_code == 403
+    assert (teams.host.loads("hidden-embedder"), teams.host.loads("hidden-default")) == (1, 0)
+    assert "hidden-default" not in teams.get("indexer", "/live/state").text
+    used = teams.scrape()("key_tokens_total", key="indexer", model="hidden-embedder")
+    assert used == 3 * answer.parse().usage.prompt_tokens
+
+
 def test_a_key_lists_only_its_own_models(teams):
     assert [model.id for model in teams.openai("ann").models.list()] == ["small,chat"]
     assert [model.name for model in teams.grpc("ann").models()] == ["small,chat"]
@@ -192,7 +208,7 @@ def test_an_answer_is_never_cut_and_its_tokens_are_owed(teams):
     spender = teams.grpc("spender")
     assert len(spender.generate("Hi", model="small", max_tokens=300, ignore_eos=True).tokens) == 300
     with pytest.raises(kvrelay.RateLimitError) as raised:
-        spender.embed("Hi", model="hidden-embedder")
+        spender.generate("Hi", model="small")
     assert 120 < raised.value.retry_after_s < 250
 
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from kvrelay.errors import RateLimitError, RequestTooLargeError
@@ -85,7 +86,7 @@ class Relay:
     def serving(self, caller: Caller) -> Self:
         """The same relay, on behalf of one caller."""
         relay = copy.copy(self)
-        relay.caller = caller
+        relay.caller = replace(caller, key=sight.following_aliases(caller.key, self._fleet.catalog))
         return relay
 
     def watch(

@@ -1,12 +1,21 @@
 """The cluster as a key with a list of models sees it: as if it had no others."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from kvrelay.errors import InvalidRequestError, ModelNotFoundError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_common.keys import Key
 from kvrelay_coordinator.core.cluster.catalog import Catalog, names_of
 from kvrelay_coordinator.core.cluster.workers import WorkerView
+
+
+def following_aliases(key: Key, catalog: Catalog) -> Key:
+    """The key, with the hosts' models that it lists by an alias. A worker's aliases are in its model's name already."""
+    if key.models is None:
+        return key
+    found = {model for name in key.models for model in catalog.named(name) if not may_use(key, model)}
+    return replace(key, models=key.models | found)
 
 
 def may_use(key: Key, model: str) -> bool:
@@ -33,6 +42,7 @@ def own_name(key: Key, name: str, models: Sequence[pb.Model], catalog: Catalog) 
     """
     if key.models is None:
         return name
+    key = following_aliases(key, catalog)
     own = own_models(key, models)
     if named := [model for model in own if name in (model.name, *model.aliases)]:
         # Another team's model may have the same alias.
