@@ -19,6 +19,7 @@ _WORKER_FIELDS = (
     *("cache_bytes", "disk_cache_bytes", "resets"),
 )
 _LINK_FIELDS = ("sender", "receiver", "address", "state", "bytes_per_s", "detail")
+_LENDER_FIELDS = ("address", "state", "detail", "plain", "round_trip_s")
 _PACE_TOKENS = 512
 _EVERY_FIELD: dict[str, Any] = {"always_print_fields_with_no_presence": True, "preserving_proto_field_name": True}
 
@@ -34,6 +35,10 @@ def _describe_worker(status: pb.WorkerStatus, view: WorkerView, unstarted: set[C
         "slots_receiving": sum(not claim.unread for claim in view.claims & unstarted),
         "prefill_tokens_per_s": prefill_s and _PACE_TOKENS / prefill_s,
         "decode_tokens_per_s": step_s and 1 / step_s,
+        "lenders": [
+            {name: getattr(lender, name) for name in _LENDER_FIELDS} | {"devices": list(lender.devices)}
+            for lender in status.lenders
+        ],
     }
 
 

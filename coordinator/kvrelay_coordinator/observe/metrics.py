@@ -151,6 +151,12 @@ def _fleet(status: pb.GetStatusResponse) -> Iterator[Metric]:
     for field, named in _WORKER_GAUGES.items():
         values = {(worker.id, worker.address, worker.role): getattr(worker, field) for worker in status.workers}
         yield gauge(*named, values, "worker", "address", "role")
+    if lenders := {
+        (w.id, each.address): w.state != "unreachable" and each.state == "ready"
+        for w in status.workers
+        for each in w.lenders
+    }:
+        yield gauge("kvrelay_lender_ready", "1 if the lender answers and is in use.", lenders, "worker", "lender")
     yield gauge("kvrelay_mismatches", "Pairs of workers whose fingerprints keep them apart.", len(status.mismatches))
     links = {(link.sender, link.receiver): link for link in status.links}
     tried = {ends: link.state == "reachable" for ends, link in links.items() if link.state != "unknown"}
