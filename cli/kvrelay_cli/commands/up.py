@@ -26,6 +26,7 @@ from kvrelay_common.settings import settings_of
 from kvrelay_coordinator.config import CoordinatorConfig, FrontConfig
 from kvrelay_worker import models
 from kvrelay_worker.config import ServingConfig
+from kvrelay_worker.config.lender import BorrowerConfig
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[
     # Embeddings have no phases.
     embeds = shared["embedding"] or shared["reranking"]
     return {
-        f"{role}-{index}": {"role": "both" if embeds else role, "metrics": address, **flags}
+        f"{role}-{index}": {"role": "both" if embeds or "rpc" in shared else role, "metrics": address, **flags}
         for (role, index), flags, address in zip(roles, share_machine(len(roles), shared), metrics, strict=True)
     }
 
@@ -116,6 +117,7 @@ _serving = options.under("Serving")
 @_serving("--metrics", "The first worker's /metrics. The others take the next ports.", type=options.ADDRESS)
 @options.flags_of(OnDemandConfig)
 @options.flags_of(ServingConfig)
+@options.flags_of(BorrowerConfig)
 @options.flags_of(FrontConfig)
 @security.front
 @security.node
@@ -141,6 +143,12 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
     if on_demand and max(prefill, decode) > 1:
         raise click.UsageError("with --models-dir each model has one worker: leave out --prefill and --decode")
     values = options.given(values)
+    if "rpc" in values:
+        if on_demand or max(prefill, decode) > 1:
+            raise click.UsageError(
+                "a lender serves one worker: with --rpc, leave out --models-dir, --prefill and --decode"
+            )
+        prefill = 0
     settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
     coordinator = options.passed_on(CoordinatorConfig, values) | logs
     serving = options.passed_on(ServingConfig, values) | worker_flags | logs
@@ -158,6 +166,7 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
         }
     else:
         models.weights_digest(models.resolve(values["model"]))
+        serving |= options.passed_on(BorrowerConfig, values)
         workers = _workers(prefill, decode, metrics, {"model": values["model"], **serving})
 
     for number in (signal.SIGINT, signal.SIGTERM):
