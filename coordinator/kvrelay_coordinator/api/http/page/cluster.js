@@ -4,7 +4,7 @@ import { $, count, duration, el, facts, placed, plural, say, show, shortener, si
 
 const HISTORY = 60;
 const SMOOTHING_S = 3;
-const TONES = { ready: "good", loading: "warn", draining: "warn" };
+const TONES = { ready: "good", connecting: "warn", spare: "warn", loading: "warn", draining: "warn" };
 
 // [uptime, tokens so far], once for each update.
 let samples = [];
@@ -63,6 +63,11 @@ function drawTiles(state) {
   ]);
 }
 
+function lenderRow({ address, state, detail, devices, plain, round_trip_s }) {
+  const note = detail || [devices.join(", "), round_trip_s && `${duration(1000 * round_trip_s)} round trip`, plain && "unprotected"].filter(Boolean).join(" · ");
+  return el("div.lender", el("div.heading", el("span", `Lender ${address}`), el(`span.pill.${TONES[state] ?? "bad"}`, state)), el("small.muted", note));
+}
+
 function workerCard(worker) {
   const { slots_busy, slots_prefilling, slots_receiving } = worker;
   const use = (slot) => (slot < slots_prefilling ? "prefill" : slot < slots_prefilling + slots_receiving ? "transfer" : "decode");
@@ -83,6 +88,7 @@ function workerCard(worker) {
         ["Cache", cached],
         ["Resets", worker.resets && count(worker.resets)],
       ]),
+    (worker.lenders ?? []).map(lenderRow),
   );
 }
 
