@@ -76,6 +76,7 @@ def test_every_load_runs_against_a_url(rig, tiny, tmp_path):
         ("state", "wide-state", "network_ratio"),
         ("archive", "wide-state", "worst_gap_ms"),
         ("urgent", "wide-state", "queued"),
+        ("loading", "wide-state", "swap_s"),
         ("slowed", "wide-state", "throughput_ratio"),
     ],
 )
