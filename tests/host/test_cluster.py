@@ -53,8 +53,9 @@ def test_split_models_projectors_and_encoders_that_appear_are_served(rig, host, 
 
     prompt, image = fresh_prompt(20), saved(noise())
     assert drift(whole, prompt, client.generate(prompt, model="split", **CHECKED)) < TOLERANCE
-    answer = client.generate(messages=asking("What is it?", image), model="see", **CHECKED)
-    assert image_drift(vision, projector, answer.started.prompt_tokens, [image], answer) < TOLERANCE
+    chat = {"messages": asking("What is it?", image), "model": "see"}
+    answer = client.generate(**chat, **CHECKED)
+    assert image_drift(vision, projector, client.tokenize(**chat), [image], answer) < TOLERANCE
     assert len(client.embed(["one", "two"], model="embed").vectors) == 2
     assert str(models) not in repr(client.status())
 
