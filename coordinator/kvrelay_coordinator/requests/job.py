@@ -72,9 +72,14 @@ class Services:
 
     async def bind(self, key: Key, model: str, weights: str = "", task: Task | None = None) -> Binding:
         """Waits for a worker of the model that a client's name means for its key. Every request is bound here."""
-        name = await self.preparer.wait_for(lambda: self.own_name(key, model))
-        binding = await self.preparer.wait_for(lambda: self.fleet.catalog.bind(name, weights, task), name)
-        if not sight.may_use(key, binding.model):  # its own has left meanwhile, and the catalog has guessed
+        catalog, name = self.fleet.catalog, await self.preparer.wait_for(lambda: self.own_name(key, model))
+
+        def look() -> Binding | None:
+            # If the key's model left during the wait, the catalog would guess another, or list the others.
+            return None if self.own_name(key, name) is None else catalog.bind(name, weights, task)
+
+        binding = await self.preparer.wait_for(look, name)
+        if not sight.may_use(sight.following_aliases(key, catalog), binding.model):
             raise sight.no_such_model(key, model)
         return binding
 
