@@ -150,6 +150,38 @@ def test_no_request_fails_in_a_rolling_restart(cluster, laptop, model):
     wait_idle(laptop)
 
 
+def test_a_fourth_host_joins_with_no_restart(network, cluster, laptop, model):
+    head, gpu3 = cluster["head"], new_machine(network, "gpu3", model)
+    gpu3.path("/models/model.gguf").rename(gpu3.path("/models/second.gguf"))
+    process = head.server.process
+    follow(head.host, "A fourth machine")
+    follow(gpu3, "A fourth machine", more=WORKER)
+    service = Service(gpu3)
+    wait_until(lambda: "gpu3" in head.server.log().partition("added=gpu3:50061")[2], "the host to join", 60)
+    laptop.wait_for(as_client(["generate", "Hi", "--model", "second", "--max-tokens", "2"]))
+    assert head.server.process == process and "serving second" in service.server.log()
+
+    on_head = ["kvrelay", "status", "--tls-dir", "/etc/kvrelay", "--grpc", "gpu3:50061"]
+    assert "gpu3:50061 is a host's port" in head.host.run(on_head).stderr
+    assert service.reload().returncode == 0
+    wait_until(lambda: service.server.log().count("reloaded after SIGHUP") == 2, "the host and its worker to reload")
+    service.stop()
+
+
+@pytest.mark.optin
+def test_a_lender_joins_and_a_worker_is_set_up_again_to_borrow_it(network, cluster, laptop, model):
+    gpu1, gpu4 = cluster["gpu1"], new_machine(network, "gpu4", model)
+    follow(cluster["head"].host, "A lender")
+    follow(gpu4, "A lender", more=WORKER)
+    lender = Service(gpu4)
+    assert "systemctl restart" in gpu1.host.output(*shell(gpu1.host, "sudo kvrelay setup worker --rpc gpu4:50052"))
+    wait_until(lambda: "need a restart: rpc" in gpu1.server.log(), "the worker to notice")
+    gpu1.restart()
+    wait_until(lambda: "gpu4:50052" in laptop.output(as_client(["status"])), "the lender in status")
+    assert lender.reload().returncode == 0
+    wait_until(lambda: "reloaded after SIGHUP" in lender.server.log(), "the lender to reload")
+
+
 def test_systemd_accepts_the_units(network):
     program("systemd-analyze")
     host = network.add("checker")  # where the units' program exists

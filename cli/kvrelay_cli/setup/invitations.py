@@ -1,6 +1,5 @@
 """An invitation: one file with all the credentials that a machine needs to join a cluster."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 import click
@@ -71,14 +70,14 @@ class Invitation(pydantic.BaseModel):
             raise click.ClickException(f"{source} has no {missing[0]}, which a {server} needs: {advice}")
         return invitation.model_copy(update={"files": {name: invitation.files[name] for name in needed}})
 
-    def check_same_cluster(self, folder: Path = SETTINGS_FOLDER) -> None:
+    def check_same_cluster(self) -> None:
         """Refuses to replace the credentials of another cluster, whose servers on this machine would be cut off."""
-        if not (folder / CERT_FILE).exists():
+        if not (SETTINGS_FOLDER / CERT_FILE).exists():
             return
-        old_cert, old_ca = ((folder / name).read_bytes() for name in (CERT_FILE, CA_FILE))
+        old_cert, old_ca = ((SETTINGS_FOLDER / name).read_bytes() for name in (CERT_FILE, CA_FILE))
         new_cert, new_ca = (self.files[name].encode() for name in (CERT_FILE, CA_FILE))
         if not (certificates.is_issued_by(new_cert, old_ca) or certificates.is_issued_by(old_cert, new_ca)):
-            raise click.ClickException(f"this machine is in another cluster: to leave that, remove {folder}")
+            raise click.ClickException(f"this machine is in another cluster: to leave that, remove {SETTINGS_FOLDER}")
 
     def install(self, owner: Owner) -> None:
         """Writes the files. Only the service's user may read the secret ones."""

@@ -14,6 +14,7 @@ import filelock
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from kvrelay.errors import ConfigurationError
 from kvrelay_cli.options.reloading import parse
 from kvrelay_cli.setup.places import Owner, write
 from kvrelay_common.security import OPTIONS, Security
@@ -49,7 +50,10 @@ def values_of_draft(server: str, settings: tomlkit.TOMLDocument, path: Path) -> 
     """As `values_of`, for settings that are yet to be written to `path`."""
     with tempfile.TemporaryDirectory() as folder:
         (draft := Path(folder, path.name)).write_text(settings.as_string(), "utf-8")
-        return values_of(server, draft)
+        try:
+            return values_of(server, draft)
+        except ConfigurationError as error:
+            raise ConfigurationError(error.message.replace(str(draft), str(path))) from None
 
 
 def _takes_paths(option: click.Option) -> bool:
