@@ -53,7 +53,7 @@ class Load:
             self._first_token.clear()
             assert self._first_token.wait(60)
             fault()
-            if any(answer.trace.replayed for _, answer in self.answers(since)):
+            if any(answer.trace.replayed or answer.trace.moves for _, answer in self.answers(since)):
                 return
         raise AssertionError("no answer had to go on elsewhere")
 

@@ -92,6 +92,14 @@ def test_each_secret_is_only_where_it_is_needed(cluster, network):
     assert (left.st_mode & 0o777, left.st_uid) == (0o600, int(cluster["head"].host.output(["id", "-u", "someone"])))
 
 
+def test_a_model_that_the_service_cannot_reach_is_refused(cluster):
+    host = cluster["gpu1"].host
+    host.write("/srv/private.gguf", "", 0o600)
+    refused = host.run(*shell(host, "sudo kvrelay setup worker --model /srv/private.gguf"))
+    assert "kvrelay, cannot read /srv/private.gguf" in refused.stderr
+    assert "private" not in host.path("/etc/kvrelay/worker.toml").read_text()
+
+
 def test_a_service_reloads_and_says_when_it_cannot(cluster):
     for service in (cluster["head"], cluster["gpu1"]):
         assert service.reload().returncode == 0

@@ -10,7 +10,7 @@ from typing import Any
 import click
 import tomlkit
 
-from kvrelay._credentials import CA_FILE, CERT_FILE
+from kvrelay._credentials import CA_FILE, CERT_FILE, KEY_FILE
 from kvrelay_cli import display, options
 from kvrelay_cli.options.base import Command
 from kvrelay_cli.setup import accounts, authority, invitations, places, services, settings_files
@@ -75,8 +75,6 @@ def _draft(service: Service, arguments: tuple[str, ...], invitation: Invitation 
 
 def _check_paths(service: Service, paths: list[Path]) -> None:
     for path in (service.program, *paths):
-        if path.is_relative_to(SETTINGS_FOLDER):
-            continue
         accounts.check_readable(service.user, path)
         if service.manager == "systemd" and any(map(path.is_relative_to, _PRIVATE_FOLDERS)):
             raise click.ClickException(f"systemd hides {path} from a service: move it out of the temporary folder")
@@ -121,7 +119,7 @@ def _set_up(
     paths = list(settings_files.paths_in(service.server, values))
     service = dataclasses.replace(service, listen=values.get("listen", ""), cache_dir=values.get("cache_dir"))
     owner = accounts.ensure(service.user)
-    _check_paths(service, paths)
+    _check_paths(service, [path for path in paths if not (invitation and path.is_relative_to(SETTINGS_FOLDER))])
 
     _make_folders(service, owner)
     if names or not (invitation or _has_credentials()):
@@ -129,6 +127,7 @@ def _set_up(
     if invitation:
         invitation.install(owner)
     settings_files.check_credentials(values)
+    accounts.check_readable(service.user, SETTINGS_FOLDER / KEY_FILE)
     existed = service.settings_file.exists()
     places.write(service.settings_file, settings.as_string().encode(), 0o600, owner)
     service.install()

@@ -4,11 +4,13 @@ import grp
 import os
 import pwd
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from kvrelay_cli.setup.places import STATE_FOLDER, Owner
+from kvrelay._credentials import KEY_FILE
+from kvrelay_cli.setup.places import SETTINGS_FOLDER, STATE_FOLDER, Owner
 from kvrelay_cli.setup.services import DEFAULT_USER, run
 
 # ROCm and Vulkan open their devices through these.
@@ -16,7 +18,12 @@ _GPU_GROUPS = ("video", "render")
 
 
 def default_user(manager: str) -> str:
-    """A user of its own under systemd. macOS has no one command that makes one, so there it is the caller."""
+    """The user of this machine's other services, or else a new one. macOS has no one command that makes a user, so
+    there it is the caller.
+    """
+    with suppress(OSError, KeyError):
+        if (owner := (SETTINGS_FOLDER / KEY_FILE).owner()) != "root":
+            return owner
     if manager == "systemd":
         return DEFAULT_USER
     if not (user := os.environ.get("SUDO_USER")):
