@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay_chaos.tiny_models import FIRST_BYTE
+from kvrelay_chaos.tiny_models import FIRST_BYTE, N_VOCAB
 from support import CHECKED, TOLERANCE, Pair, drift, text_tokens
 from worker.prompts.support import template
 
@@ -10,6 +10,7 @@ THOUGHT = "AB</think>"
 # Each character outbids the next until it is used. The line breaks keep the prompt out of the penalty's window.
 SCRIPT = {token: 100 - 8 * index for index, token in enumerate(text_tokens(THOUGHT))} | {text_tokens("\n")[0]: -99}
 SCRIPT[FIRST_BYTE + ord(" ")] = -100  # the tokenizer spells a space with another token, and so would a trained model
+SCRIPT[N_VOCAB - 1] = -50  # that token: a call may follow a space, which the template would not write back
 OPENING = "<think>{{ '\\n' * 64 }}"
 TEMPLATE = (
     template("hermes").replace(

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -107,13 +108,15 @@ EMPTYINGS = {
 @pytest.mark.parametrize("emptying", EMPTYINGS)
 def test_an_emptied_folder_fills_again(tmp_path, emptying):
     root = tmp_path / "cache"
-    cache = Cache(room_for(20), Disk(root, "both", room_for(20)))
+    cache = Cache(room_for(20), disk := Disk(root, "both", room_for(20)))
     store(cache, chain(1), 3)
     wait_until(lambda: len(list(root.rglob("*.kvc"))) == 3, "the writes")
     EMPTYINGS[emptying](root)
-    with cache._lock:  # so that the sweep for deleted files comes after all of these
-        store(cache, chain(1), 4)
-        store(cache, chain(2), 2)
+    stored = threading.Event()
+    disk._chores.put(stored.wait)  # so that the sweep for deleted files comes after all of these
+    store(cache, chain(1), 4)
+    store(cache, chain(2), 2)
+    stored.set()
     wait_until(lambda: len(list(root.rglob("*.kvc"))) == 6, "the new pages and the old ones that were used again")
     cache.close(30)
     shutil.copytree(root, tmp_path / "copy")

@@ -82,7 +82,8 @@ def test_required_calls_come_one_or_several_at_a_time(front):
         "tools": TOOLS[1:],
         "tool_choice": "required",
         "chat_template_kwargs": {"think": "off"},
-        "logit_bias": {FIRST_BYTE + ord("<"): 100},  # another call, whenever one may start
+        # Another call, whenever one may start. A line break joins them.
+        "logit_bias": {FIRST_BYTE + ord("<"): 100, FIRST_BYTE + ord("\n"): 50},
         "max_tokens": 200,
     }
     several = front.assembled(**options).choices[0]
