@@ -1,5 +1,6 @@
 """Hosts in a cluster, with the kinds of model and of trouble that the other tests leave out."""
 
+import asyncio
 import functools
 import shutil
 import signal
@@ -14,6 +15,8 @@ from commandline import invoke, make_certs
 from hosting import Attendant, HostNode, put
 from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import wait_until
+from kvrelay_cli.host import process
+from kvrelay_cli.host.room import Trouble
 from pictures import asking, image_drift, noise, saved
 from support import CHECKED, TOLERANCE, drift, fresh_prompt, read_tokens
 
@@ -138,3 +141,25 @@ def test_a_worker_has_its_port_and_metrics_follows_a_new_token_and_goes_when_idl
         attendant.want()
         attendant.until("a", lambda model: not model.workers)
         assert (host.loads("a"), "unloading a: it is idle" in host.log()) == (1, True)
+
+
+def test_a_model_that_does_not_fit_is_tried_alone_before_it_fails(host, models, tiny):
+    with Attendant(host.address) as attendant:
+        attendant.want("a")
+        attendant.until_loaded("a")
+        (models / "vast.toml").write_text(f"ctx = {1 << 30}\ncache-type-k = 'f32'")
+        put(tiny(width=256), models / "vast.gguf")
+        attendant.want("vast")
+        assert "--ctx" in attendant.until("vast", lambda model: model.failure).failure
+        assert (host.loads("vast"), attendant.models["a"].status) == (2, "unloaded")
+
+
+def test_a_frozen_worker_is_killed(monkeypatch):
+    async def freeze():
+        frozen = await process.Process.start()
+        frozen.signal(signal.SIGSTOP)
+        assert [news async for news in frozen.news()] == []
+        return await frozen.ending()
+
+    monkeypatch.setattr(process, "_MOST_SILENT_S", 1)
+    assert asyncio.run(freeze()) == (-signal.SIGKILL, "the worker was silent for 1 s", Trouble.ACCIDENT)

@@ -63,5 +63,5 @@ def command(supervised: bool, **values: Any) -> None:
     config = HostConfig(**own, security=settings, etcd=EtcdConfig.take(dict(values)))
     folder = Folder(Path(values["models_dir"]), {**options.passed_on(ServingConfig, given), "role": values["role"]})
     start_logging(values["log_level"], config.id or "host", values["log_format"])
-    reloader = reloader_for(settings, {"cluster_token": renew_node_flags})
+    reloader = reloader_for(settings, {"cluster_token": renew_node_flags}, etcd=config.etcd)
     run_server(reloader.around(functools.partial(serve, config, folder, node_flags)), supervised=supervised)
