@@ -35,7 +35,7 @@ def command(log_level: str, log_format: str, supervised: bool, **values: Any) ->
     config = WorkerConfig(**{"threads": usable_cores(), **options.given(values)})
     start_logging(log_level, config.id or config.role, log_format)
     companion = click.get_current_context().obj  # only where a host has started this worker
-    reloader = reloader_for(config.security)
+    reloader = reloader_for(config.security, etcd=config.etcd)
     run_server(
         reloader.around(lambda stop, announce: serve(config, stop, announce, companion=companion)),
         supervised=supervised,
