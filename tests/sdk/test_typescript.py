@@ -195,7 +195,7 @@ def test_every_way_to_cancel_frees_the_workers(run, pair):
 
 def test_the_clusters_refusals_are_typed(run):
     failures = run("""
-        const requests = [{ prompt: "Hi", maxTokens: 0 }, { prompt: "a".repeat(20_000) }, { prompt: "a".repeat(4e7) }];
+        const requests = [{ prompt: "Hi", maxTokens: -1 }, { prompt: "a".repeat(20_000) }, { prompt: "a".repeat(4e7) }];
         return Promise.all(requests.map((request) => failure(() => client.generate(request))));
     """)
     assert [(failure["name"], failure["code"], failure["field"]) for failure in failures] == [
