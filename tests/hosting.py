@@ -46,7 +46,7 @@ class HostNode(Node):
 
 
 class Attendant:
-    """Keeps a host's latest report, and all the statuses that each model has had."""
+    """Keeps a host's reports, and says what it wants."""
 
     def __init__(self, address, **credentials):
         self._channel = Credentials(**credentials).open(grpc, address, [("grpc.enable_http_proxy", 0)])

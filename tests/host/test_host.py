@@ -56,7 +56,7 @@ def test_two_coordinators_get_one_worker_under_the_hosts_credentials(host, atten
         (worker,) = attendant.until_loaded("a").workers
         assert other.until_loaded("a").workers == [worker]
     assert (host.loads("a"), attendant.reports[-1].free_room, worker.id) == (1, 1, "host/a")
-    assert any(0 < model.progress <= 1 for report in attendant.reports for model in report.models)
+    assert attendant.models["a"].progress == 1
     for address in (host.address, f"127.0.0.1:{worker.port}"):
         with kvrelay.Client(address, **credentials) as client:
             client.undrain("")
@@ -104,6 +104,19 @@ def test_a_worker_is_not_given_up_for_a_broken_file(attendant, models, tiny, tmp
     assert (model.status, model.workers) == ("loaded", workers)
     (models / ".kept").replace(models / "a.gguf")
     assert attendant.until("a", lambda model: not model.failure).workers == workers
+
+
+def test_loads_wait_while_the_certificates_file_is_bad(host, attendant, credentials):
+    attendant.stub.UnloadModel(hpb.UnloadModelRequest(model="a"))
+    attendant.until("a", lambda model: not model.workers)
+    certificate = credentials["tls_dir"] / "tls.crt"
+    good = certificate.read_bytes()
+    certificate.write_text("broken")
+    attendant.want("a")
+    wait_until(lambda: "loading no model until" in host.log(), "the host to notice", 60)
+    assert attendant.until("a", lambda model: model.queued).failure == ""
+    certificate.write_bytes(good)
+    attendant.until_loaded("a")
 
 
 def test_a_crashed_worker_is_replaced_and_none_outlives_its_host(host, attendant):

@@ -235,6 +235,15 @@ def test_a_worker_is_not_given_up_for_files_that_are_unproven_or_fail():
     assert (scene.run(60), scene.tenant("a").weights, scene["a"].failure) == ("a", "a1", "why")
 
 
+def test_no_worker_is_given_up_while_no_other_could_start():
+    scene = Scene()
+    scene.use("a")
+    scene.room.paused, scene["b"].need = True, Need.WAITING
+    assert scene.run(60) == "a"
+    scene.room.paused = False
+    assert scene.run(2) == "b"
+
+
 def test_a_drained_host_unloads_everything_and_loads_nothing():
     scene = Scene(models_max=2)
     scene.use("a")

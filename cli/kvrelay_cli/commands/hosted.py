@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import click
 
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import ConfigurationError, KvrelayError
 from kvrelay_cli.commands import worker
 from kvrelay_cli.host.room import Trouble
 from kvrelay_common.limits import HEARTBEAT_S
@@ -31,7 +31,7 @@ from kvrelay_worker.startup import succession
 
 _PR_SET_PDEATHSIG = 1
 _PROGRESS_S = 0.1
-_TROUBLES = {TooLargeError: Trouble.TOO_LARGE, ListenError: Trouble.ACCIDENT}
+_TROUBLES = {TooLargeError: Trouble.TOO_LARGE, ListenError: Trouble.ACCIDENT, ConfigurationError: Trouble.ACCIDENT}
 
 
 def _tell(news: IO[str], **values: Any) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from kvrelay.errors import InvalidRequestError, ModelNotFoundError, UnavailableError
+from kvrelay.errors import ConfigurationError, InvalidRequestError, ModelNotFoundError, UnavailableError
 from kvrelay.v1 import host_pb2 as hpb
 from kvrelay_cli.host.config import HostConfig
 from kvrelay_cli.host.folder import QUIET_S, Folder, Listing, Offer
@@ -19,10 +19,11 @@ from kvrelay_cli.host.launcher import Berth, Launcher
 from kvrelay_cli.host.process import Ending, News, Process
 from kvrelay_cli.host.room import Leaving, Model, Need, Room, Tenant, Trouble
 from kvrelay_common.process import cancel
+from kvrelay_common.reloading import outcomes
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.1
+_TICK_S, _CREDENTIALS_S = 0.1, 0.5
 _NEEDS = {hpb.Want.NEED_SPARE: Need.SPARE, hpb.Want.NEED_WAITING: Need.WAITING}
 
 
@@ -133,6 +134,23 @@ class Host:
                     log.warning("cannot read %s (%s): its models stay as they are", error.filename, error.strerror)
                 failing = True
 
+    async def follow_credentials(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_CREDENTIALS_S)
+            if outcomes.refusal or self.room.paused:
+                await self._check_credentials()
+
+    async def _check_credentials(self) -> None:
+        """The host goes on with the credentials that it has while their files are bad, but a new worker cannot."""
+        try:
+            await asyncio.to_thread(self._launcher.check_credentials)
+        except ConfigurationError as error:
+            if not self.room.paused:
+                log.error("loading no model until this is put right: %s", error.message)
+            self.room.paused = True
+        else:
+            self.room.paused = False
+
     def take_listing(self, listing: Listing) -> None:
         for name, offer in listing.offers.items():
             model = self.room.models.setdefault(name, Model(name, offer.version))
@@ -223,6 +241,7 @@ class Host:
             log.info("unloaded %s", name)
         else:
             log.error("%s %s: %s", name, "failed to load" if tenant.ready_s is None else "has ended", ending.reason)
+            await self._check_credentials()
         self._launcher.give_back(self.workers.pop(tenant).berth)
         self.room.ended(tenant, time.monotonic(), **ending._asdict())
         self._step()

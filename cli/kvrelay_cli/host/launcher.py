@@ -12,6 +12,7 @@ from kvrelay_cli.host.ports import Ports
 from kvrelay_cli.host.process import Process
 from kvrelay_common.cores import usable_cores
 from kvrelay_common.network import join_address, split_address
+from kvrelay_common.security import Security
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Launcher:
         """Raises OSError."""
         standby, self._standby = self._standby, None
         return standby if standby and standby.is_alive else await Process.start()
+
+    def check_credentials(self) -> None:
+        """Reads the files that a new worker would, which blocks. Raises ConfigurationError."""
+        Security.take(dict(self._node_flags))
 
     def take_berth(self, name: str) -> Berth:
         worker_id = f"{self._host_id}/{name}"

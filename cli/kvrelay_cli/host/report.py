@@ -40,7 +40,7 @@ def _describe(host: Host, model: Model, now_s: float) -> hpb.HostedModel:
             described.status, described.progress = "loading", worker.progress
     if serving := next((tenant for tenant in tenants if tenant.is_serving), None):
         is_idle = not serving.busy and model.need is None
-        described.status, described.progress = "loaded", 0.0
+        described.status, described.progress = "loaded", host.workers[serving].progress
         # In whole seconds, or every report would differ from the last.
         described.idle_s = max(int(now_s - serving.used_s), 0.001) if is_idle else 0.0
     return described
@@ -52,6 +52,6 @@ def describe(host: Host, now_s: float) -> hpb.AttendResponse:
         id=host.id,
         models=[_describe(host, model, now_s) for _, model in sorted(room.models.items())],
         models_max=most_workers,
-        free_room=0 if room.draining else most_workers - len(room.tenants),
+        free_room=0 if room.draining or room.paused else most_workers - len(room.tenants),
         draining=room.draining,
     )

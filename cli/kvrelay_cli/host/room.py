@@ -118,6 +118,8 @@ class Room:
         self.models: dict[str, Model] = {}
         self.tenants: list[Tenant] = []
         self.draining = False
+        # No worker could start now, so none is started, and none is given up for another.
+        self.paused = False
 
     def tenants_of(self, model: Model) -> list[Tenant]:
         return [tenant for tenant in self.tenants if tenant.model is model]
@@ -157,8 +159,8 @@ class Room:
             delay_s = 0.0 if now_s - tenant.ready_s > _STEADY_S else 2 * model.restart_delay_s
             model.restart_delay_s = min(max(delay_s, _FIRST_RESTART_S), _MOST_RESTART_S)
             model.not_before_s, model.own_need = now_s + model.restart_delay_s, max(model.own_need, Need.SPARE)
-        elif tenant.version != model.version or not model.loadable:
-            pass  # it says nothing about the files that are there now
+        elif tenant.version != model.version or not model.loadable or self.paused:
+            pass  # it says nothing about the model as it now is
         elif trouble is Trouble.TOO_LARGE and tenant.crowd > 1:
             model.most_workers = tenant.crowd - 1
         elif trouble is Trouble.ACCIDENT and not model.had_accident:
@@ -175,7 +177,9 @@ class Room:
             if tenant.busy or tenant.model.need is not None:
                 tenant.used_s = now_s
             self._check_tenancy(tenant, now_s)
-        self._give_room(self._queue(now_s), now_s)
+        queue = self._queue(now_s)
+        if not self.paused:
+            self._give_room(queue, now_s)
         for tenant in self.tenants:
             is_empty = tenant.ready_s is None or (tenant.is_draining and not tenant.busy)
             tenant.stopping |= bool(tenant.leaving) and is_empty

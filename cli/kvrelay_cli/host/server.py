@@ -56,6 +56,7 @@ async def serve(
         stack.push_async_callback(listener.stop, None)
         work: list[Coroutine[Any, Any, object]] = [stop.wait(), keep_running("keeping time", host.keep_time)]
         work.append(keep_running("following the folder", host.follow_folder))
+        work.append(keep_running("following the credentials", host.follow_credentials))
         if config.etcd:
             from kvrelay_worker.startup.registration import register
 

@@ -160,7 +160,7 @@ class HostedModel(_message.Message):
     loading it, else "unloaded".
     """
     progress: _builtins.float
-    """While loading: from 0 to 1."""
+    """How much of its tensors llama.cpp has read, from 0 to 1. Zero while it is unloaded."""
     queued: _builtins.bool
     """It is wanted, and waits for room."""
     failure: _builtins.str
