@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,8 +153,11 @@ def _read_entries(tables: dict[str, Any], taken: Mapping[str, str]) -> dict[str,
 def _syntax_problem(error: tomllib.TOMLDecodeError, text: str) -> str:
     """tomllib's own words may quote the file, so only the place and the kind of fault are kept."""
     told = str(error)
-    place = re.search(r"\(at (line \d+), (column \d+)\)$", told)
-    line = ", ".join(place.groups()) if place else f"line {len(text.rstrip().splitlines())}"
+    lines, place = text.split("\n"), re.search(r"\(at line (\d+), column (\d+)\)$", told)
+    number, column = map(int, place.groups()) if place else (len(lines), len(lines[-1]) + 1)
+    line, character = f"line {number}, column {column}", lines[number - 1][column - 1 : column]
+    if not character.isascii():
+        return f"{line}: TOML takes no {unicodedata.name(character, 'such character').lower()} here"
     if told.startswith(("Cannot", "Duplicate")):
         return f"{line}: this name or setting is given twice"
     return f'{line}: this is not TOML, which has lines such as [NAME], key = "..." and max-running = 4'

@@ -105,6 +105,9 @@ def test_a_name_stands_for_its_addresses_as_they_change(rig, tiny, set_zone, tmp
     with anonymous, pytest.raises(kvrelay.UnavailableError):
         anonymous.drain(second.name)
     with kvrelay.Client(address, **tls) as operator:
+        assert "key=operator" not in coordinator.log()  # the same certificate counts for nothing at the front
+        operator.generate("Hi", max_tokens=1)
+        wait_until(lambda: "key=operator" in coordinator.log(), "the operator's request to be logged")
         assert operator.drain(second.name) == 0
 
 

@@ -62,6 +62,8 @@ def test_a_file_means_the_same_however_it_is_saved(tmp_path, encoding, newline):
         ("\nmodels = [\n]", 2, "empty"),
         ('models = ","', 1, "empty"),
         ('private-cache = "no"', 1, "true or false"),
+        ("priority\u00a0= 1", 1, "no-break space"),
+        ("models = \u201ca\u201d", 1, "double quotation mark"),
         ("# caf\udce9", 1, "UTF-8"),
     ],
 )

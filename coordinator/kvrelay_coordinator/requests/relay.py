@@ -3,12 +3,12 @@
 import copy
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from kvrelay.errors import RateLimitError, RequestTooLargeError
+from kvrelay.errors import RequestTooLargeError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1 import worker_pb2 as wpb
@@ -206,12 +206,7 @@ class Relay:
         with self._within_limits(request):
             await self._lifecycle.complete(request)
 
-    @contextmanager
-    def _within_limits(self, request: Request) -> Iterator[None]:
+    def _within_limits(self, request: Request) -> AbstractContextManager[None]:
         request.record.priority = request.priority
-        try:
-            with self._services.quotas.hold(request.record, request.n_jobs, is_resumed=request.is_resumed):
-                yield
-        except RateLimitError:
-            request.name_model()
-            raise
+        request.name_model()  # for the list of requests while it waits for a worker, and for a refusal's log line
+        return self._services.quotas.hold(request.record, request.n_jobs, is_resumed=request.is_resumed)
