@@ -40,9 +40,9 @@ def own_name(key: Key, name: str, models: Sequence[pb.Model], catalog: Catalog) 
 
     Nothing is guessed from a name, or the answers would tell which other models exist. Raises as Catalog.bind does.
     """
+    key = following_aliases(key, catalog)
     if key.models is None:
         return name
-    key = following_aliases(key, catalog)
     own = own_models(key, models)
     if named := [model for model in own if name in (model.name, *model.aliases)]:
         # Another team's model may have the same alias.
