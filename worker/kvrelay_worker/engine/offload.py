@@ -11,6 +11,7 @@ from kvrelay_worker.engine import library
 from kvrelay_worker.errors import ModelError
 
 _MOST_LAYERS = 512  # llama.cpp's limit
+_MOST_GPUS = 15  # the same, with the CPU as the sixteenth
 _SPLIT_MODES = ("none", "layer", "row", "tensor")  # in llama.cpp's order
 _EXPERTS = r"\.ffn_(gate|up|gate_up|down)_(ch)?exps"
 
@@ -74,6 +75,8 @@ def model_params(offload: Offload) -> Any:
     params.load_mode = LOAD_MODES.index(offload.load_mode) - 1
     # Both lists end in a null. Their fields are bare addresses, so the structure has to keep the arrays alive.
     gpus = chosen_gpus(offload)
+    if len(gpus) > _MOST_GPUS:
+        raise ModelError(f"llama.cpp takes {_MOST_GPUS} devices, and there are {len(gpus)}: choose with --device")
     if gpus:
         params.split_mode = _SPLIT_MODES.index(offload.split_mode)
     if offload.devices or offload.split_mode == "tensor":  # for that, llama.cpp would take a BLAS library for a device

@@ -4,6 +4,7 @@ import hmac
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _PATIENCE = 3
 # A worker that has just died may not have been noticed yet, and llama.cpp may still be starting.
 _WAIT_FOR_TURN_S = 0.5
+_RESTART_S = 1.0
 
 
 @dataclass
@@ -52,16 +54,23 @@ class Desk:
         self._loan: _Loan | None = None
 
     def run(self, on_ready: Callable[[Backend], None]) -> None:
-        """Keeps a fresh backend ready for each loan, until `close`. Raises ModelError if one does not start."""
+        """Keeps a fresh backend ready for each loan, until `close`. Raises ModelError if the first does not start."""
+        is_first = True
         while not self._is_closed:
             self._backend = backend = self._make_backend()
             try:
                 backend.connect()
-                on_ready(backend)
+                if is_first:
+                    on_ready(backend)
+                is_first = False
                 self._lend_once(backend)
-            except ModelError:
-                if not self._is_closed:
+            except ModelError as error:
+                if self._is_closed:
+                    return
+                if is_first:
                     raise
+                log.error("%s: trying again", error)
+                time.sleep(_RESTART_S)
             finally:
                 backend.close()
 

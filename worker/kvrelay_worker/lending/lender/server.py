@@ -38,10 +38,10 @@ async def serve(
     loop, desk = asyncio.get_running_loop(), Desk(config, functools.partial(Backend, config, log_level, log_format))
     with bind(config.listen) as listener:
         address = join_address(split_address(config.listen)[0], listener.getsockname()[1])
-        started: asyncio.Queue[Backend] = asyncio.Queue(1)
+        started: asyncio.Queue[Backend] = asyncio.Queue()
 
         def on_ready(backend: Backend) -> None:
-            loop.call_soon_threadsafe(lambda: started.full() or started.put_nowait(backend))
+            loop.call_soon_threadsafe(started.put_nowait, backend)
 
         async def listen() -> NoReturn:
             names = ",".join(device.name for device in (await started.get()).devices)
