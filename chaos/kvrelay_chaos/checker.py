@@ -1,12 +1,12 @@
 """Reads a history, and says whether the promises held. It sees nothing of the cluster but that history."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from kvrelay.errors import UnavailableError
 from kvrelay_chaos import measures
-from kvrelay_chaos.history import Fault, Fleet, Healed, Incident, Memory, Record, Request
+from kvrelay_chaos.history import Fault, Fleet, Healed, Incident, Memory, Offer, Record, Request
 from kvrelay_chaos.oracle import Oracle
 from kvrelay_common.pages import PAGE_TOKENS
 
@@ -51,6 +51,7 @@ class Report:
     memory: dict[str, measures.Footprint] = field(default_factory=dict)
     # Of running streams, with their state.
     moves: int = 0
+    requests_by_model: dict[str, int] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -64,16 +65,37 @@ class Report:
         self.problems.append(f"{verdict}: request {label}: {why}")
 
 
+def _model_of(request: Request, fleet: Fleet) -> str:
+    return str(request.options.get("model", fleet.model))
+
+
 def _is_excused(request: Request, fleet: Fleet, faults: Sequence[Fault]) -> bool:
-    """Whether it was told that nobody could serve it, at a time when that was true."""
+    """Whether it was told that nobody could serve it, at a time when that was true.
+
+    A request for a host's model never is: it must wait for a host, and for a load.
+    """
+    if _model_of(request, fleet) != fleet.model:
+        return False
     able = {name for name, weights in fleet.weights.items() if request.weights in ("", weights)}
     current = [fault for fault in faults if fault.start_s <= request.end_s <= fault.end_s + _NOTICE_S]
     return request.error_code == UnavailableError.code and able <= {name for f in current for name in f.disabled}
 
 
-def _check_answers(report: Report, request: Request, oracles: Mapping[str, Oracle]) -> None:
+def _rightful_weights(request: Request, offers: Sequence[Offer]) -> set[str]:
+    """Those that its model's name stood for at some time while it ran. `offers` are that model's, in order."""
+    earlier = [offer for offer in offers if offer.at_s < request.start_s]
+    return {weights for offer in offers[max(len(earlier) - 1, 0) :] for weights in offer.weights}
+
+
+def _check_answers(
+    report: Report, request: Request, oracles: Mapping[str, Oracle], model: str, offers: Mapping[str, Sequence[Offer]]
+) -> None:
     if oracle := oracles.get(request.weights):
-        if problem := oracle.problem(request):
+        if offers and request.weights not in _rightful_weights(request, offers.get(model, [])):
+            owner = next((name for name, own in offers.items() if any(request.weights in o.weights for o in own)), "?")
+            whose = "weights that had been replaced" if owner == model else f"the weights of {owner}"
+            report.blame(request, "wrong", f"it asked for {model}, and was served from {whose}")
+        elif problem := oracle.problem(request):
             report.blame(request, "wrong", problem)
     elif request.weights or request.outcome == "answered" or any(answer.tokens for answer in request.answers):
         report.blame(request, "wrong", f"it was served from unknown weights {request.weights!r}")
@@ -99,12 +121,16 @@ def check(records: Iterable[Record], oracles: Mapping[str, Oracle]) -> Report:
     errors: list[Request] = []
     silences: list[measures.Silence] = []
     kinds, weights, fallbacks = Counter[str](), Counter[str](), Counter[str]()
+    models = Counter[str]()
+    offers: dict[str, list[Offer]] = defaultdict(list)
     handing_off: set[int] = set()
     succeeded = False
     for record in records:
         match record:
             case Fleet():
                 fleet = record
+            case Offer():
+                offers[record.model].append(record)
             case Healed():
                 healed = True
             case Fault():
@@ -116,7 +142,9 @@ def check(records: Iterable[Record], oracles: Mapping[str, Oracle]) -> Report:
                 report.problems.append(f"{record.kind}: {record.detail}")
             case Request():
                 _count(report, record)
-                _check_answers(report, record, oracles)
+                model = _model_of(record, fleet)
+                _check_answers(report, record, oracles, model, offers)
+                models[model] += 1
                 kinds[record.kind] += 1
                 weights[record.weights[:12] or "none"] += 1
                 for answer in record.answers:
@@ -125,7 +153,7 @@ def check(records: Iterable[Record], oracles: Mapping[str, Oracle]) -> Report:
                 if record.outcome == "hung":
                     report.blame(record, "failed", "it never ended")
                 elif record.outcome == "error":
-                    errors.append(replace(record, options={}, answers=[]))
+                    errors.append(replace(record, options={"model": model}, answers=[]))
                 elif record.outcome == "answered" and record.kind != "probe":
                     succeeded = True
                 elif record.outcome == "answered" and healed and record.answers[0].route == "remote":
@@ -150,6 +178,7 @@ def check(records: Iterable[Record], oracles: Mapping[str, Oracle]) -> Report:
     report.undecided_tokens = sum(oracle.undecided_tokens for oracle in oracles.values())
     report.largest_drift = max((oracle.largest_drift for oracle in oracles.values()), default=0.0)
     report.requests_by_kind, report.requests_by_weights = dict(kinds.most_common()), dict(weights.most_common())
+    report.requests_by_model = dict(models.most_common())
     report.fallbacks = dict(fallbacks.most_common())
     report.pauses, report.memory = measures.pauses(faults, silences), measures.footprints(samples)
     return report

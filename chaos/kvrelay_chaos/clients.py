@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
+from typing import Unpack
 
-from kvrelay import AsyncClient, Delta
+from kvrelay import AsyncClient, CredentialOptions, Delta
 from kvrelay.errors import KvrelayError
 from kvrelay_chaos.history import Answer, History, Request
 from kvrelay_chaos.workload import Ask, Workload
@@ -45,6 +46,7 @@ async def send(sdk: AsyncClient, history: History, ask: Ask, name: str, client: 
             _take(answer, delta)
             if answer.first_token_s is None:
                 answer.first_token_s = now_s
+                history.begun[ask.options.get("model")] += 1
             if now_s - heard_s.get(delta.choice, now_s) >= _NOTED_SILENCE_S:
                 answer.silences.append((heard_s[delta.choice], now_s))
             heard_s[delta.choice] = now_s
@@ -71,13 +73,18 @@ async def send(sdk: AsyncClient, history: History, ask: Ask, name: str, client: 
 
 
 async def converse(
-    client: int, addresses: Sequence[str], workload: Workload, history: History, stop: asyncio.Event
+    client: int,
+    addresses: Sequence[str],
+    workload: Workload,
+    history: History,
+    stop: asyncio.Event,
+    **credentials: Unpack[CredentialOptions],
 ) -> None:
     """One client: a conversation at a time, until `stop`."""
     for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
         # An SDK client stays with the coordinator that answered last, so after one kill the other would stay idle.
         first = (client + number) % len(addresses)
-        async with AsyncClient([*addresses[first:], *addresses[:first]], connect_timeout=15) as sdk:
+        async with AsyncClient([*addresses[first:], *addresses[:first]], connect_timeout=15, **credentials) as sdk:
             ask = workload.ask(client, number)
             for turn in itertools.count():
                 request = await send(sdk, history, ask, f"{client}.{number}.{turn}", client)

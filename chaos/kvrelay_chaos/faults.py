@@ -8,11 +8,10 @@ import functools
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import grpc
 
@@ -20,42 +19,24 @@ from kvrelay import AsyncClient
 from kvrelay.errors import ClusterStartError, InvalidRequestError, KvrelayError, UnavailableError
 from kvrelay.v1 import operator_pb2 as opb
 from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub
-from kvrelay_chaos import accidents
+from kvrelay_chaos import accidents, blows, host_faults, lender_faults, reload_faults
+from kvrelay_chaos.blows import CRAWL_STEP_S, Blow, a_coordinator, around_timeout_s, midstream, names
+from kvrelay_chaos.blows import Kind as Kind
+from kvrelay_chaos.blows import Lane as Lane
+from kvrelay_chaos.blows import Victims as Victims
 from kvrelay_chaos.cluster import Cluster, Link, LinkKind
 from kvrelay_chaos.engine_faults import ENGINE_FAULTS, SUBTLE_FAULTS
 from kvrelay_chaos.frame_faults import FRAME_FAULTS, GROSS_FAULTS, LOGITS_FAULTS
 from kvrelay_chaos.proxy import Direction
-from kvrelay_chaos.rig import Node, WorkerNode
-from kvrelay_common.network import open_channel
-
-Lane = Literal["process", "network", "state"]
-Victims = Callable[[Cluster, random.Random], Sequence[Node]]
+from kvrelay_chaos.rig import WorkerNode
+from kvrelay_chaos.settings import Settings
 
 # Longer than gRPC's keepalive takes to give a connection up.
 _LONG_PARTITION_S = 11.0
-_CRAWL_S, _CRAWL_STEP_S = 0.5, 0.015
 _LONGEST_PAUSE_S, _LONGEST_DRAIN_S = 7.0, 3.0
 # In the line that a worker logs once it serves.
 _LOADED = " as decode: "
 _TINY_ARMED_S, _REAL_ARMED_S = 2.0, 15.0
-
-
-@dataclass(frozen=True)
-class Blow:
-    """What one fault did."""
-
-    target: str
-    landed: bool = True
-    # How long it took to strike.
-    after_s: float = 0.0
-    disabled: Sequence[Node] = field(default=())
-
-
-class Kind(NamedTuple):
-    """A kind of fault, and the lane in which it runs."""
-
-    lane: Lane
-    strike: Callable[[Cluster, random.Random], Awaitable[Blow]]
 
 
 def _a_worker(cluster: Cluster, rng: random.Random) -> Sequence[WorkerNode]:
@@ -63,48 +44,9 @@ def _a_worker(cluster: Cluster, rng: random.Random) -> Sequence[WorkerNode]:
     return [rng.choice([*cluster.workers, *cluster.decode])]
 
 
-def _a_coordinator(cluster: Cluster, rng: random.Random) -> Sequence[Node]:
-    return [rng.choice(cluster.coordinators)]
-
-
-def _names(nodes: Sequence[Node]) -> str:
-    return ",".join(node.name for node in nodes)
-
-
-async def _kill(victims: Victims, longest_s: float, cluster: Cluster, rng: random.Random) -> Blow:
-    nodes = victims(cluster, rng)
-    for node in nodes:
-        cluster.kill(node)
-    await asyncio.sleep(rng.uniform(0, longest_s))
-    await asyncio.gather(*map(cluster.bring_up, nodes))
-    return Blow(_names(nodes), disabled=nodes)
-
-
-async def _drain(victims: Victims, cluster: Cluster, rng: random.Random) -> Blow:
-    (node,) = victims(cluster, rng)
-    await cluster.drain(node)
-    await cluster.bring_up(node)
-    return Blow(node.name, disabled=[node])
-
-
-def _around_timeout_s(cluster: Cluster, rng: random.Random) -> float:
-    """Mostly long enough to be noticed, and sometimes ending at the very moment."""
-    return cluster.settings.worker_timeout + rng.uniform(-0.5, 1.5)
-
-
-async def _freeze(victims: Victims, cluster: Cluster, rng: random.Random) -> Blow:
-    (node,) = victims(cluster, rng)
-    node.freeze()
-    try:
-        await asyncio.sleep(_around_timeout_s(cluster, rng))
-    finally:
-        node.thaw()
-    return Blow(node.name, disabled=[node])
-
-
 async def _pause_coordinator(cluster: Cluster, rng: random.Random) -> Blow:
     """For well over the time after which it gives up on a silent worker, and less than its peers wait for it."""
-    (node,) = _a_coordinator(cluster, rng)
+    (node,) = a_coordinator(cluster, rng)
     node.freeze()
     try:
         await asyncio.sleep(min(2.5 * cluster.settings.worker_timeout, _LONGEST_PAUSE_S))
@@ -141,8 +83,8 @@ async def _move_streams(damaged: bool, cluster: Cluster, rng: random.Random) -> 
     """Drains a decode worker and lets it take work again. If `damaged`, the first state that it sends is."""
     worker = rng.choice(cluster.decode)
     tickets = [worker.faults.arm(rng.choice([*FRAME_FAULTS, *LOGITS_FAULTS]), section=0)] if damaged else []
-    worker.faults.hold("slow", _CRAWL_STEP_S)  # or its answers would end before they could move
-    async with open_channel(worker.address) as channel:
+    worker.faults.hold("slow", CRAWL_STEP_S)  # or its answers would end before they could move
+    async with cluster.open_channel(worker) as channel:
         operator = OperatorServiceStub(channel)
         try:
             landed = (await operator.Drain(opb.DrainRequest(), timeout=_LONGEST_DRAIN_S)).moved > 0
@@ -160,7 +102,7 @@ async def _send_hostile_prompt(cluster: Cluster, rng: random.Random) -> Blow:
     """It must be refused. What it does to others shows in their answers, and in any server's death."""
     name, options = accidents.hostile_request(rng)
     try:
-        async with AsyncClient(cluster.addresses, connect_timeout=15) as sdk:
+        async with AsyncClient(cluster.addresses, connect_timeout=15, **cluster.client(0)) as sdk:
             await sdk.generate(**options, timeout=cluster.settings.patience)
     except InvalidRequestError:
         return Blow(name)
@@ -177,16 +119,20 @@ async def _hold(condition: str, value: object, cluster: Cluster, rng: random.Ran
     (worker,) = _a_worker(cluster, rng)
     worker.faults.hold(condition, value)
     try:
-        await asyncio.sleep(_around_timeout_s(cluster, rng))
+        await asyncio.sleep(around_timeout_s(cluster, rng))
     finally:
         worker.faults.release(condition)
     return Blow(worker.name, disabled=[worker] if condition == "hang" else [])
 
 
 def _a_link(kind: LinkKind, cluster: Cluster, rng: random.Random) -> Link:
-    targets = [*cluster.coordinators, *cluster.decode, *(cluster.prefill if kind == "control" else ())]
-    names = {node.name for node in targets}
-    return rng.choice([link for link in cluster.links if link.kind == kind and link.target in names])
+    targets = [
+        *cluster.coordinators,
+        *cluster.decode,
+        *([*cluster.prefill, *cluster.hosts] if kind == "control" else ()),
+    ]
+    named = {node.name for node in targets}
+    return rng.choice([link for link in cluster.links if link.kind == kind and link.target in named])
 
 
 async def _reset(kind: LinkKind, cluster: Cluster, rng: random.Random) -> Blow:
@@ -200,7 +146,7 @@ async def _degrade(how: str, kind: LinkKind, cluster: Cluster, rng: random.Rando
     direction: Direction = "both"
     if how == "partition":
         direction = "up" if rng.random() < 0.5 else "down"
-        length_s = _LONG_PARTITION_S if rng.random() < 0.15 else _around_timeout_s(cluster, rng)
+        length_s = _LONG_PARTITION_S if rng.random() < 0.15 else around_timeout_s(cluster, rng)
     before_bytes = proxy.offered_bytes(direction)
     if how == "partition":
         proxy.partition(direction)
@@ -232,7 +178,7 @@ async def _arm(fault: str, roles: Sequence[str], cluster: Cluster, rng: random.R
     finally:
         for worker, ticket in tickets.items():
             worker.faults.disarm(ticket)
-    return Blow(_names(struck() or workers), bool(struck()), time.monotonic() - armed_s)
+    return Blow(names(struck() or workers), bool(struck()), time.monotonic() - armed_s)
 
 
 def _spoil(how: str, path: Path, rng: random.Random) -> None:
@@ -258,45 +204,27 @@ async def _spoil_cache(how: str, cluster: Cluster, rng: random.Random) -> Blow:
     return Blow(worker.name, landed=spoiled > 0)
 
 
-def _midstream(strike: Callable[..., Awaitable[Blow]], *arguments: object) -> Kind:
-    """A process fault that first slows the decode workers, or a tiny model's streams would seldom be under way."""
-
-    async def aimed(cluster: Cluster, rng: random.Random) -> Blow:
-        started_s = time.monotonic()
-        for worker in cluster.decode:
-            worker.faults.hold("slow", _CRAWL_STEP_S)
-        try:
-            await asyncio.sleep(_CRAWL_S)
-        finally:
-            for worker in cluster.decode:
-                worker.faults.release("slow")
-        after_s = time.monotonic() - started_s
-        return replace(await strike(*arguments, cluster, rng), after_s=after_s)
-
-    return Kind("process", aimed)
-
-
 _on = functools.partial
 _LINKS: tuple[LinkKind, ...] = ("client", "control", "state")
 
 KINDS: dict[str, Kind] = {
-    "kill": _midstream(_kill, _a_worker, 2.0),
-    "restart": _midstream(_kill, _a_worker, 0.0),
-    "freeze": _midstream(_freeze, _a_worker),
-    "drain": _midstream(_drain, _a_worker),
-    "hang": _midstream(_hold, "hang", True),
+    "kill": midstream(blows.kill, _a_worker, 2.0),
+    "restart": midstream(blows.kill, _a_worker, 0.0),
+    "freeze": midstream(blows.freeze, _a_worker),
+    "drain": midstream(blows.drain, _a_worker),
+    "hang": midstream(_hold, "hang", True),
     "slow": Kind("process", _on(_hold, "slow", 0.02)),
-    "kill_decoders": _midstream(_kill, lambda cluster, _: cluster.decode, 1.0),
-    "kill_workers": _midstream(_kill, lambda cluster, _: cluster.workers, 0.0),
-    "coordinator_kill": _midstream(_kill, _a_coordinator, 1.0),
-    "coordinator_freeze": _midstream(_freeze, _a_coordinator),
-    "coordinator_drain": _midstream(_drain, _a_coordinator),
-    "coordinator_pause": _midstream(_pause_coordinator),
-    "weights_overwritten": _midstream(_spoil_weights, False),
-    "weights_truncated": _midstream(_spoil_weights, True),
-    "move": _midstream(_move_streams, False),
-    "move_damaged": _midstream(_move_streams, True),
-    "engine_breaks": _midstream(_break_engine),
+    "kill_decoders": midstream(blows.kill, lambda cluster, _: cluster.decode, 1.0),
+    "kill_workers": midstream(blows.kill, lambda cluster, _: cluster.workers, 0.0),
+    "coordinator_kill": midstream(blows.kill, a_coordinator, 1.0),
+    "coordinator_freeze": midstream(blows.freeze, a_coordinator),
+    "coordinator_drain": midstream(blows.drain, a_coordinator),
+    "coordinator_pause": midstream(_pause_coordinator),
+    "weights_overwritten": midstream(_spoil_weights, False),
+    "weights_truncated": midstream(_spoil_weights, True),
+    "move": midstream(_move_streams, False),
+    "move_damaged": midstream(_move_streams, True),
+    "engine_breaks": midstream(_break_engine),
     "hostile_prompt": Kind("state", _send_hostile_prompt),
     **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},
     **{
@@ -307,4 +235,24 @@ KINDS: dict[str, Kind] = {
     **{f"cache_{how}": Kind("state", _on(_spoil_cache, how)) for how in ("flipped", "truncated", "deleted")},
     **{name: Kind("state", _on(_arm, name, ["prefill"])) for name in (*FRAME_FAULTS, *GROSS_FAULTS, *LOGITS_FAULTS)},
     **{name: Kind("state", _on(_arm, name, ["prefill", "decode"])) for name in (*ENGINE_FAULTS, *SUBTLE_FAULTS)},
+    **lender_faults.KINDS,
+    **host_faults.KINDS,
+    **reload_faults.KINDS,
 }
+
+
+def equipped(settings: Settings) -> Settings:
+    """The settings, with the hosts, lenders or reloads that the faults in `only` need."""
+    needs = {KINDS[name].needs for name in settings.only}
+    return replace(
+        settings,
+        hosts=settings.hosts or (2 if "hosts" in needs else 0),
+        lenders=settings.lenders or (2 if "lenders" in needs else 0),
+        reloads=settings.reloads or "reloads" in needs,
+    )
+
+
+def chosen(settings: Settings) -> list[str]:
+    """The faults of a run: those in `only`, or else all that its cluster has the parts for."""
+    possible = [name for name, kind in KINDS.items() if kind.needs is None or getattr(settings, kind.needs)]
+    return list(dict.fromkeys(settings.only or possible))

@@ -5,13 +5,14 @@ Times are seconds since the history was opened.
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
 Outcome = Literal["answered", "cancelled", "error", "hung"]
-IncidentKind = Literal["leak", "death", "traceback", "drain", "stuck", "hostile"]
+IncidentKind = Literal["leak", "death", "traceback", "drain", "stuck", "hostile", "operator"]
 
 
 @dataclass
@@ -109,10 +110,21 @@ class Fleet:
     # The digest of each worker's weights, by its name.
     weights: dict[str, str]
     coordinators: list[str]
+    # The model of those workers, which a request that names none means. Any other is a host's.
+    model: str = ""
 
 
-Record = Request | Fault | Memory | Incident | Healed | Fleet
-_TYPES = {kind.__name__: kind for kind in (Request, Fault, Memory, Incident, Healed, Fleet)}
+@dataclass
+class Offer:
+    """From now on, an answer to a request for this model may come from these weights, and from no others."""
+
+    at_s: float
+    model: str
+    weights: list[str]
+
+
+Record = Request | Fault | Memory | Incident | Healed | Fleet | Offer
+_TYPES = {kind.__name__: kind for kind in (Request, Fault, Memory, Incident, Healed, Fleet, Offer)}
 
 
 class History:
@@ -122,6 +134,8 @@ class History:
         self._file = path.open("w", encoding="utf-8", buffering=1)
         self._opened_s = time.monotonic()
         self.requests = self.landed_faults = self.incidents = 0
+        # Answers that have had their first token, by the model that they named, if any.
+        self.begun: Counter[str | None] = Counter()
 
     def __enter__(self) -> Self:
         return self

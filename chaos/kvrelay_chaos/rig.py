@@ -8,8 +8,11 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+import psutil
 
 from kvrelay import Client, CredentialOptions, Status, UnavailableError
 from kvrelay._child import Child, environment, flags
@@ -83,8 +86,21 @@ class Node:
     def alive(self) -> bool:
         return self.child.process.poll() is None
 
-    def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+    def children(self, *, recursive: bool = False) -> list[psutil.Process]:
+        """The processes that it has started."""
+        with suppress(psutil.Error):
+            if self.alive:
+                return psutil.Process(self.child.process.pid).children(recursive)
+        return []
+
+    @property
+    def log_bytes(self) -> int:
+        return self.log_path.stat().st_size
+
+    def log(self, after_bytes: int = 0) -> str:
+        with self.log_path.open("rb") as file:
+            file.seek(after_bytes)
+            return file.read().decode(errors="replace")
 
     def freeze(self) -> None:
         self.child.process.send_signal(signal.SIGSTOP)

@@ -2,12 +2,13 @@
 
 import asyncio
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from kvrelay_chaos import checker, history, stages, subjects, timeline
 from kvrelay_chaos.cluster import Cluster
-from kvrelay_chaos.faults import KINDS
+from kvrelay_chaos.faults import KINDS, equipped
 from kvrelay_chaos.oracle import Oracle
 from kvrelay_chaos.settings import Settings
 from kvrelay_chaos.workload import TOOLS, Workload
@@ -16,7 +17,7 @@ from kvrelay_worker import models
 HISTORY_FILE, TIMELINE_FILE = "history.jsonl", "timeline.svg"
 
 
-def _workload(seed: int, oracle: Oracle, *, exact: bool) -> Workload:
+def _workload(seed: int, oracle: Oracle, *, exact: bool, hosted: Sequence[str]) -> Workload:
     messages = [{"role": "user", "content": "Hello"}]
     return Workload(
         seed,
@@ -25,6 +26,7 @@ def _workload(seed: int, oracle: Oracle, *, exact: bool) -> Workload:
         tools=oracle.accepts(messages=messages, tools=TOOLS, tool_choice="required"),
         images=oracle.sees,
         windows=not exact,
+        hosted=hosted,
     )
 
 
@@ -32,6 +34,7 @@ def run(settings: Settings, folder: Path, say: stages.Say = lambda _: None) -> c
     """Runs a cluster under faults and judges it. `folder` must be new or empty, and gets history, logs and picture."""
     if unknown := set(settings.only) - KINDS.keys():
         raise ValueError(f"there is no fault called {min(unknown)!r}")
+    settings = equipped(settings)
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty")
@@ -42,20 +45,25 @@ def run(settings: Settings, folder: Path, say: stages.Say = lambda _: None) -> c
         other = None if settings.same_weights else subjects.look_alike(model, scratch / "other")
         mmproj = subjects.projector_under_test(settings, scratch)
         digests = {files: models.weights_digest(files) for files in (model, other) if files}
+        hosted = subjects.hosted_models(model, settings.hosts, scratch)
+        digests |= {version.files: version.weights for versions in hosted.values() for version in versions}
         oracles = {
             digest: outer.enter_context(closing(Oracle(files, settings.tolerance, settings.threads, mmproj)))
             for files, digest in digests.items()
         }
-        workload = _workload(settings.seed, oracles[digests[model]], exact=settings.is_exact)
+        workload = _workload(settings.seed, oracles[digests[model]], exact=settings.is_exact, hosted=list(hosted))
 
         say(f"starting a cluster for {model.name}")
         with ExitStack() as live:
             record = live.enter_context(history.History(folder / HISTORY_FILE))
-            cluster = Cluster(live, folder, settings, record, model, other, mmproj)
+            cluster = Cluster(live, folder, settings, record, model, other, mmproj, hosted)
             weights = {worker.name: digests[model] for worker in cluster.workers}
             if cluster.stranger and other:
                 weights[cluster.stranger.name] = digests[other]
-            record.add(history.Fleet(weights, [node.name for node in cluster.coordinators]))
+            record.add(history.Fleet(weights, [node.name for node in cluster.coordinators], model.name))
+            cluster.offer(model.name, sorted(set(weights.values())))
+            for name, versions in hosted.items():
+                cluster.offer(name, [versions[0].weights])
             asyncio.run(stages.perform(cluster, workload, record, say))
             end_s = record.now_s()
 

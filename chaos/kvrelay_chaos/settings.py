@@ -35,6 +35,12 @@ class Settings:
     patience: float = 120.0
     # A name from sabotage.DEFENCES.
     sabotage: str | None = None
+    # Each host has room for one model, and all offer one model more than they have room for.
+    hosts: int = 0
+    # They hold the first decode worker's layers.
+    lenders: int = 0
+    # Mutual TLS, a cluster token, named keys and lists of workers, in files that faults change.
+    reloads: bool = False
 
     @property
     def is_exact(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from kvrelay import AsyncClient, Status
 from kvrelay.errors import ClusterStartError, KvrelayError
@@ -24,13 +25,18 @@ Say = Callable[[str], None]
 
 
 def _unready(status: Status) -> list[str]:
-    return [f"{worker.id} is {worker.state}" for worker in status.workers if not worker.healthy]
+    workers = [f"{worker.id} is {worker.state}" for worker in status.workers if not worker.healthy]
+    hosts = [f"{host.id} is {host.state}" for host in status.hosts if host.state != "ready"]
+    lenders = [lender for worker in status.workers for lender in worker.lenders if lender.state != "ready"]
+    models = [f"{model.name} has failed to load: {model.failure}" for model in status.models if model.failure]
+    return [*workers, *hosts, *models, *(f"the lender {lender.address} is {lender.state}" for lender in lenders)]
 
 
-async def _outwait(node: CoordinatorNode, complaints: Callable[[Status], list[str]], patience_s: float) -> list[str]:
+async def _outwait(cluster: Cluster, node: CoordinatorNode, complaints: Callable[[Status], list[str]]) -> list[str]:
     """The complaints that are still true when patience runs out."""
+    patience_s = cluster.settings.patience
     deadline_s = time.monotonic() + patience_s
-    async with AsyncClient(node.address) as sdk:
+    async with AsyncClient(node.address, **cluster.operator) as sdk:
         while True:
             try:
                 left = complaints(await sdk.status(timeout=patience_s))
@@ -42,7 +48,7 @@ async def _outwait(node: CoordinatorNode, complaints: Callable[[Status], list[st
 
 
 async def _expect_none(cluster: Cluster, kind: IncidentKind, complaints: Callable[[Status], list[str]]) -> None:
-    waits = (_outwait(node, complaints, cluster.settings.patience) for node in cluster.coordinators)
+    waits = (_outwait(cluster, node, complaints) for node in cluster.coordinators)
     for complaint in itertools.chain(*await asyncio.gather(*waits)):
         cluster.incident(kind, complaint)
 
@@ -78,7 +84,9 @@ async def _torment(cluster: Cluster, workload: Workload, history: History, say: 
     stop = asyncio.Event()
     async with asyncio.TaskGroup() as tasks:
         talking = [
-            tasks.create_task(clients.converse(client, cluster.addresses, workload, history, stop))
+            tasks.create_task(
+                clients.converse(client, cluster.addresses, workload, history, stop, **cluster.client(client))
+            )
             for client in range(cluster.settings.clients)
         ]
         harming = tasks.create_task(nemesis.torment(cluster, history, stop))
@@ -93,7 +101,7 @@ async def _torment(cluster: Cluster, workload: Workload, history: History, say: 
 async def _probe(cluster: Cluster, workload: Workload, history: History, index: int) -> None:
     """Sends new prompts through one coordinator until one is handed off."""
     deadline_s = time.monotonic() + min(cluster.settings.patience, _BACKOFF_S)
-    async with AsyncClient(cluster.addresses[index], connect_timeout=15) as sdk:
+    async with AsyncClient(cluster.addresses[index], connect_timeout=15, **cluster.client(0)) as sdk:
         for number in itertools.count():
             name = f"probe.{index}.{number}"
             try:
@@ -106,18 +114,30 @@ async def _probe(cluster: Cluster, workload: Workload, history: History, index: 
             await asyncio.sleep(0.5)
 
 
+async def _probe_hosted(cluster: Cluster, workload: Workload, history: History) -> None:
+    """Asks for each of the hosts' models, through the coordinators in turn."""
+    for model, index in zip(cluster.hosted, itertools.cycle(range(len(cluster.coordinators)))):
+        name = f"probe.{model}"
+        async with AsyncClient(cluster.addresses[index], connect_timeout=15, **cluster.client(0)) as sdk:
+            with suppress(TimeoutError):  # it is recorded as hung
+                async with asyncio.timeout(cluster.settings.patience):
+                    await clients.send(sdk, history, workload.probe(name, model), name, index)
+
+
 async def _examine(cluster: Cluster, workload: Workload, history: History) -> None:
     await _expect_none(cluster, "stuck", _unready)
     for index in range(len(cluster.coordinators)):
         await _probe(cluster, workload, history, index)
+    await _probe_hosted(cluster, workload, history)
     await _expect_none(cluster, "leak", leaks)
 
 
 async def perform(cluster: Cluster, workload: Workload, history: History, say: Say) -> None:
     """Takes the cluster through the whole run. Raises ClusterStartError if it does not come up at first."""
     await asyncio.gather(*map(cluster.bring_up, cluster.nodes))
+    await cluster.await_lenders()
     for node in cluster.coordinators:
-        if unready := await _outwait(node, _unready, cluster.settings.patience):
+        if unready := await _outwait(cluster, node, _unready):
             raise ClusterStartError("; ".join(unready))
     watching = asyncio.create_task(_watch(cluster))
     try:
@@ -131,5 +151,7 @@ async def perform(cluster: Cluster, workload: Workload, history: History, say: S
             await _examine(cluster, workload, history)
     finally:
         await cancel(watching)
-    await asyncio.gather(*map(cluster.drain, cluster.nodes))
+    # Lenders last, or their worker would set out to load its model afresh.
+    await asyncio.gather(*(cluster.drain(node) for node in cluster.nodes if node not in cluster.lenders))
+    await asyncio.gather(*map(cluster.drain, cluster.lenders))
     cluster.inspect_logs()

@@ -18,7 +18,7 @@ _REQUESTS = {
     "failed": "#7b1fa2",
     "wrong": "#d32f2f",
 }
-_LANES = {"process": "#e8a09a", "network": "#c5b3e6", "state": "#2a8c82"}
+_LANES = {"process": "#e8a09a", "network": "#c5b3e6", "state": "#2a8c82", "host": "#f2d16b", "reload": "#a5d6e8"}
 _LINES = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f")
 _SHOWN_SILENCE_S = 0.25
 
@@ -88,9 +88,13 @@ class _Canvas:
         for sample in samples:
             point = f"{self.x(sample.at_s):.1f},{self.bottom - sample.rss_bytes / peak * _CHART:.1f}"
             lives.setdefault((sample.node, sample.pid), []).append(point)
-        for index, node in enumerate(sorted({node for node, _ in lives})):
+        nodes = sorted({node for node, _ in lives})
+        step = min(14, (_CHART + 20) / max(len(nodes), 1))
+        for index, node in enumerate(nodes):
             colour = _LINES[index % len(_LINES)]
-            self.parts.append(_text(_LEFT + self.span + 10, self.bottom - _CHART + 8 + 14 * index, node, colour=colour))
+            self.parts.append(
+                _text(_LEFT + self.span + 10, self.bottom - _CHART + 8 + step * index, node, colour=colour)
+            )
             for points in (points for (owner, _), points in lives.items() if owner == node):
                 self.parts.append(f'<polyline points="{" ".join(points)}" fill="none" stroke="{colour}"/>')
 

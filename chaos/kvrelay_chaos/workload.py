@@ -4,7 +4,7 @@ import base64
 import functools
 import io
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,8 @@ TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": _SC
 _WEIGHTS = {"short": 3, "long": 3, "shared": 3, "chat": 2, "stop": 3, "schema": 1, "tools": 1, "choices": 2, "essay": 1}
 _WEIGHTS |= {"image": 2, "window": 2}
 _PICTURES = 6
+# The share of conversations with a host's model. Each of those models is this many times as popular as the next.
+_HOSTED_SHARE, _POPULARITY = 0.25, 5
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,18 @@ class Workload:
     """Makes each client's requests from the seed."""
 
     def __init__(
-        self, seed: int, tokenize: Callable[[str], list[int]], *, chats: bool, tools: bool, images: bool, windows: bool
+        self,
+        seed: int,
+        tokenize: Callable[[str], list[int]],
+        *,
+        chats: bool,
+        tools: bool,
+        images: bool,
+        windows: bool,
+        hosted: Sequence[str] = (),
     ) -> None:
-        """The flags say what the model and its cluster can do."""
-        self._seed = seed
+        """The flags say what the model and its cluster can do. `hosted` names the models of its hosts."""
+        self._seed, self._hosted = seed, hosted
         able = {"chat": chats, "tools": tools, "image": images and chats, "window": windows}
         self._weights = {kind: weight for kind, weight in _WEIGHTS.items() if able.get(kind, True)}
         self._tokens_per_word = len(tokenize(" ".join(_WORDS))) / len(_WORDS)
@@ -115,6 +125,8 @@ class Workload:
             options |= {"max_tokens": rng.randint(130, 300), "ignore_eos": True}
         elif kind == "window":
             options |= {"window": rng.randint(40, 96), "keep": rng.randint(0, 8), "max_tokens": 200, "ignore_eos": True}
+        if self._hosted and rng.random() < _HOSTED_SHARE:
+            (options["model"],) = rng.choices(self._hosted, [_POPULARITY**-rank for rank in range(len(self._hosted))])
         ask = Ask(kind, options, follow_ups=rng.randint(1, 2) if kind in ("chat", "image") else 0)
         if (luck := rng.random()) < 0.1:
             stall_s = rng.uniform(0.3, 2.0) if luck < 0.04 else 0.0
@@ -129,9 +141,12 @@ class Workload:
             {"role": "user", "content": self._text(rng, rng.randint(*_SHORT_TOKENS))},
         ]
         options = self._sampling(rng) | {"messages": messages, "max_tokens": rng.randint(8, 48)}
+        if "model" in ask.options:
+            options["model"] = ask.options["model"]
         return Ask("follow_up", options, follow_ups=ask.follow_ups - 1)
 
-    def probe(self, name: str) -> Ask:
+    def probe(self, name: str, model: str | None = None) -> Ask:
         """A request that no cache has seen."""
         rng = random.Random(f"{self._seed}/probe/{name}")
-        return Ask("probe", self._sampling(rng) | {"prompt": self._text(rng, 300), "max_tokens": 8, "cache_salt": name})
+        options = self._sampling(rng) | {"prompt": self._text(rng, 300), "max_tokens": 8, "cache_salt": name}
+        return Ask("probe", options | {"model": model} if model else options)

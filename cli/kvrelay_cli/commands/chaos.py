@@ -60,6 +60,7 @@ def _summary(report: "Report", settings: Settings) -> str:
     totals = [
         ["requests", f"{report.requests}: {report.answered} answered, {report.cancelled} cancelled by their clients"],
         ["served", f"{report.handoffs} handoffs, {report.cache_hits} cache hits, {report.stalled} stalled readers"],
+        ["models", ", ".join(f"{model} {count}" for model, count in report.requests_by_model.items())],
         ["drafts", f"{report.accepted} of {report.drafted} tokens accepted"],
         ["fallbacks", ", ".join(f"{reason} {count}" for reason, count in report.fallbacks.items()) or "none"],
         ["checked", f"{report.checked_tokens} tokens, {standard}"],
@@ -92,6 +93,14 @@ def _summary(report: "Report", settings: Settings) -> str:
 @options.flag("--only", "Use only these faults, such as kill,freeze.", type=options.Parsed("name,...", _fault_names))
 @options.flag("--prefill", "Prefill workers.", type=click.IntRange(1, 16), default=Settings.prefill)
 @options.flag("--decode", "Decode workers.", type=click.IntRange(1, 16), default=Settings.decode)
+@options.flag(
+    "--hosts",
+    "Hosts, which offer one model more than they have room for. Each model has weights of its own.",
+    type=click.IntRange(0, 8),
+    default=Settings.hosts,
+)
+@options.flag("--lenders", "Lenders of the first decode worker.", type=click.IntRange(0, 8), default=Settings.lenders)
+@options.flag("--reloads", "Secure the cluster, and change its keys, certificates and lists of workers.", is_flag=True)
 @options.flag("--clients", "Requests at a time.", type=click.IntRange(1, 128), default=Settings.clients)
 @options.flag("--threads", "Threads per worker.", type=click.IntRange(1, 512), default=Settings.threads)
 @options.flag("--same-weights", "Leave out the worker with other weights, and its copy of the model.", is_flag=True)
