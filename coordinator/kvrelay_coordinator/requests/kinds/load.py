@@ -31,6 +31,7 @@ _NOT_THE_FILES_FAULT = {
     Reason.PREEMPTED,
     Reason.DRAINING,
     Reason.MODEL_CHANGED,
+    Reason.LENDER_LOST,
     Reason.NEIGHBOUR_RESET,
     Reason.STALE_LEASE,
 }
