@@ -9,13 +9,17 @@ import anthropic
 import httpx
 import openai
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from commandline import invoke
+from cluster.test_membership import Etcd
+from commandline import invoke, make_certs
+from coordinator.observe.test_page import QUIET, log_in
 from coordinator.observe.watched import Scrape, bearer
 from hosting import HostNode, put
 from kvrelay import Client, ModelLoadError, ModelNotFoundError, PermissionDeniedError
 from kvrelay_chaos.rig import wait_until
 from support import CHECKED, TOLERANCE, drift, fresh_prompt, read_tokens, reasons
+from tools import program
 
 TOKEN, KEY, KEY_OF_A = "token-5be1f0a27c44d9e3", "key-0d8a61c9b37e52f4", "key-7c20e4b1a95d3f68"
 HI = [{"role": "user", "content": "Hi"}]
@@ -212,6 +216,26 @@ def test_a_backlog_gets_a_replica_and_unloading_cuts_no_stream(cluster):
         assert (status.running, [held.state for host in status.hosts for held in host.models]) == (1, ["unloading"])
 
 
+@pytest.mark.optin
+def test_the_page_shows_models_and_hosts_and_loads_one_for_its_prompt(cluster):
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program("chromium"), args=QUIET) as b,
+    ):
+        tab = b.new_page()
+        tab.goto(cluster.url)
+        log_in(tab, KEY)
+        expect(tab.locator("#health")).to_have_text("2 of 2 hosts ready")
+        tab.get_by_label("Model", exact=True).select_option("b")
+        tab.get_by_label("Try a prompt").fill("Hi")
+        with cluster.frozen_hosts():
+            tab.get_by_role("button", name="Send").click()
+            expect(tab.locator("#answer-note")).to_have_text("loading the model: 0%")
+            expect(tab.locator(".model", has_text="second")).to_contain_text("1 queued")
+        expect(tab.locator(".model", has_text="second")).to_contain_text("1 worker")
+        expect(tab.locator("#hosts")).to_contain_text("b · holds up to 1")
+
+
 def test_a_dying_hosts_stream_goes_on_where_the_model_can_be_loaded(cluster):
     prompt, heard = fresh_prompt(20), []
     stream = cluster.client.stream(
@@ -228,3 +252,31 @@ def test_a_dying_hosts_stream_goes_on_where_the_model_can_be_loaded(cluster):
     assert "loading" in {progress.phase for progress in heard}
     node.start()
     cluster.empty()
+
+
+@pytest.mark.optin
+def test_hosts_found_by_etcd_and_by_name_hand_off_under_mutual_tls(rig, tiny, tmp_path):
+    etcd, tls = Etcd(tmp_path), {"tls_dir": make_certs(tmp_path / "certs", "node") / "node"}
+    (folder := tmp_path / "models").mkdir()
+    shutil.copy(tiny(), folder / "a.gguf")
+    flags = {"threads": 1, "ctx": 1024, "worker_port": 0, **tls}
+    with (
+        etcd.running(),
+        HostNode(tmp_path, folder, "listed", etcd=etcd.url, role="decode", **flags) as listed,
+        HostNode(tmp_path, folder, "named", role="prefill", **flags) as named,
+    ):
+        name = named.address.replace("127.0.0.1", "localhost")
+        coordinator = rig.coordinator([name, named.address], etcd=etcd.url, route="remote", **tls)
+        coordinator.wait_for(
+            lambda status: sorted(host.id for host in status.hosts) == ["listed", "named"], "hosts", 60
+        )
+
+        def handed_off():
+            answer = coordinator.client.generate(prompt := fresh_prompt(300), **CHECKED)
+            assert drift(tiny(), prompt, answer) < TOLERANCE
+            return answer.trace if answer.trace.route == "remote" else None
+
+        trace = wait_until(handed_off, "a prefill worker", 60)
+        assert (trace.prefill_worker, trace.decode_worker, trace.decode_evaluated) == ("named/a", "listed/a", 0)
+        assert listed.drain() == 0
+        coordinator.wait_for(lambda status: [worker.id for worker in status.workers] == ["named/a"], "its worker to go")

@@ -45,6 +45,9 @@ class Worker(WorkerServiceServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no")
         return wpb.PrepareResponse(tokens=[1, 2, 3])
 
+    async def Spell(self, request, context):
+        return wpb.SpellResponse(tokens=[wpb.Token(id=token, piece=b"a") for token in request.tokens])
+
     async def Decode(self, commands, context):
         await anext(aiter(commands))
         for step in (steps := self.script.pop(0).split()):
@@ -75,7 +78,8 @@ async def until(condition):
 
 @asynccontextmanager
 async def serving(*script, state="ready", **settings):
-    worker, listener, fleet = Worker(script), Listener("127.0.0.1:0", []), Fleet(30, Credentials())
+    worker, listener = Worker(script), Listener("127.0.0.1:0", [])
+    fleet = Fleet(30, Credentials(), expect_models=settings.get("expect_models", ()))
     worker.state = state
     add_WorkerServiceServicer_to_server(worker, listener.server)
     await listener.server.start()
@@ -226,3 +230,28 @@ def test_an_ended_request_is_freed_without_the_cycle_collector(text, script, fie
     finally:
         gc.enable()
         gc.unfreeze()
+
+
+def test_requests_that_wait_for_their_model_do_not_shut_out_another():
+    async def run():
+        async with serving("grant last", max_queue=1, expect_models=["absent"]) as (relay, _):
+            waiting = [asyncio.create_task(ask(relay, request(model="absent"))) for _ in range(3)]
+            await until(waiting[-1].done)
+            await ask(relay, request(model="simulated"))
+            await cancel(*waiting)
+            return [(row["model"], row["outcome"]) for row in relay.live_view()["requests"][:2]]
+
+    assert asyncio.run(run()) == [("absent", "overloaded"), ("simulated", "ok")]
+
+
+@pytest.mark.parametrize(
+    ("rebind", "delivered", "outcome"), [(True, [], "ok"), (True, [1], "unavailable"), (False, [], "unavailable")]
+)
+def test_a_resumed_stream_takes_other_weights_only_if_it_has_had_nothing_and_asks_to(rebind, delivered, outcome):
+    async def run():
+        async with serving("grant last", worker_wait=0) as (relay, _):
+            started = pb.Started(request_id="r", model="simulated", weights="gone", prompts_digest="another")
+            await ask(relay, request(rebind=rebind, resume={"started": started, "delivered": {0: {"ids": delivered}}}))
+            return relay.live_view()["requests"][0]["outcome"]
+
+    assert asyncio.run(run()) == outcome

@@ -50,10 +50,21 @@ def test_options_become_the_request_and_deltas_the_answer(channel, call):
     last = delta(tokens=[2], text="b", finish_reason=pb.FINISH_REASON_LENGTH, trace=pb.Trace(route="remote"))
     request = answer(channel, [STARTED, delta(tokens=[1], text="a"), last])
     sampling = pb.Sampling(temperature=0, top_p=0.5, seed=0, logit_bias={4: -1})
-    assert request == pb.GenerateRequest(prompts=[{"text": "hi"}], sampling=sampling, stop=["END"], max_tokens=9)
+    assert request == pb.GenerateRequest(
+        prompts=[{"text": "hi"}], sampling=sampling, stop=["END"], max_tokens=9, rebind=True
+    )
     result = future.result()
     assert (result.text, result.tokens, result.finish_reason, result.started.seed) == ("ab", [1, 2], "length", 5)
     assert (result.trace.route, result.trace.state_bytes, result.trace.receipt) == ("remote", 0, None)
+
+
+def test_a_stream_that_was_bound_again_resumes_on_its_new_weights(channel, call):
+    all_read, again = threading.Event(), pb.GenerateResponse(started=pb.Started(request_id="r", weights="new"))
+    future = call("hi", on_progress=lambda _: all_read.set())
+    events = [STARTED, again, delta(tokens=[1], text="a"), pb.GenerateResponse(progress=pb.Progress())]
+    answer(channel, events, grpc.StatusCode.UNAVAILABLE, "Socket closed", once=all_read)
+    resume = answer(channel, [again, delta(tokens=[2], finish_reason=pb.FINISH_REASON_STOP)]).resume
+    assert (resume.started.weights, future.result().started.weights, future.result().tokens) == ("new", "new", [1, 2])
 
 
 def test_a_broken_stream_resumes_with_what_was_delivered(channel, call):

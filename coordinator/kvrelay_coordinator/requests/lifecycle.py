@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
 from kvrelay.errors import KvrelayError, OverloadedError, UnavailableError
@@ -73,8 +74,9 @@ class Lifecycle:
 
     def __init__(self, services: Services) -> None:
         self._services, self._dispatcher = services, services.dispatcher
-        # By priority: the jobs that are not in the queue yet, because they wait for a worker or its tokenizer.
-        self._preparing: Counter[int] = Counter()
+        # The jobs that are not in the queue yet, because they wait for a worker or its tokenizer. By the client's name
+        # for the model, and by priority.
+        self._preparing: Counter[tuple[str, int]] = Counter()
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -85,17 +87,19 @@ class Lifecycle:
     async def close(self) -> None:
         await cancel(*self._tasks)
 
-    async def admit(self, prepare: Callable[[], Awaitable[T]], n_jobs: int = 1, priority: int = 0) -> T:
+    async def admit(
+        self, prepare: Callable[[], Awaitable[T]], n_jobs: int = 1, priority: int = 0, model: str = ""
+    ) -> T:
         """Runs the part of a request that needs no slot, counting it as so many waiting jobs."""
-        self._check_preparing(priority)
-        self._preparing += Counter({priority: n_jobs})
+        self._check_preparing(model, priority)
+        self._preparing += Counter({(model, priority): n_jobs})
         try:
             return await self._prepare_bound(prepare)
         except (KvrelayError, asyncio.CancelledError) as error:
             _forget_frames(error)
             raise
         finally:
-            self._preparing -= Counter({priority: n_jobs})
+            self._preparing -= Counter({(model, priority): n_jobs})
 
     async def _prepare_bound(self, prepare: Callable[[], Awaitable[T]]) -> T:
         for _ in range(self._services.config.max_failures + 1):
@@ -137,7 +141,7 @@ class Lifecycle:
         request = run.request
         token = preparing.set(request.record.timeline)
         try:
-            jobs = await self.admit(request.prepare, request.n_jobs, request.priority)
+            jobs = await self.admit(request.prepare, request.n_jobs, request.priority, request.model)
         finally:
             preparing.reset(token)
         self._join_queue(run, jobs)
@@ -164,16 +168,25 @@ class Lifecycle:
             if not self._dispatcher.shed_for(runners[0].order, bound):
                 raise self._full()
 
-    def _check_preparing(self, priority: int) -> None:
-        """Refuses a request if those as urgent that are being prepared would fill the queue and every slot."""
+    def _check_preparing(self, model: str, priority: int) -> None:
+        """Refuses a request if those as urgent that are being prepared would fill the queue and every slot.
+
+        A load may take minutes, so those that wait for one do not count against a model that has a worker.
+        """
         max_queue = self._services.config.max_queue
         # Its model may have a free slot whatever the others wait for, which only the queue can tell.
         n_queued = min(len(self._dispatcher.queue.waiting), max_queue)
         if self.n_preparing + n_queued < max_queue:
             return
-        n_as_urgent = sum(count for each, count in self._preparing.items() if each <= priority)
+        fleet = self._services.fleet
+        served = {view.model for view in fleet.views if view.is_open}
+        has_worker = cache(lambda name: fleet.catalog.label(name) in served)
+        rivals = {
+            each: count for each, count in self._preparing.items() if has_worker(each[0]) or not has_worker(model)
+        }
+        n_as_urgent = sum(count for (_, each), count in rivals.items() if each <= priority)
         bound = max_queue + self._n_slots()
-        if n_as_urgent + n_queued >= bound or self.n_preparing >= 2 * bound:
+        if n_as_urgent + n_queued >= bound or sum(rivals.values()) >= 2 * bound:
             raise self._full()
 
     def _n_slots(self) -> int:

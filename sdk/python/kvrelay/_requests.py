@@ -128,7 +128,7 @@ def check_names(options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
 
 def generate(prompt: Prompts | None, options: GenerateOptions) -> pb.GenerateRequest:
     check_names(options, GenerateOptions.__annotations__)
-    request = pb.GenerateRequest(prompts=prompts(prompt, options))
+    request = pb.GenerateRequest(prompts=prompts(prompt, options), rebind=True)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if len(constraints := [name for name in _CONSTRAINTS if name in given]) > 1:
         raise InvalidRequestError(f"give only one of {' and '.join(constraints)}", field=constraints[1])

@@ -156,7 +156,7 @@ class Record:
 
     def __init__(self, request: pb.GenerateRequest, on_progress: Callable[[types.Progress], None] | None) -> None:
         self._request, self._on_progress = request, on_progress
-        request.progress, request.rebind = on_progress is not None, True
+        request.progress = on_progress is not None
         self._has_delta = False
         self.started: types.Started | None = None
         self.choices: list[types.Choice] = []
