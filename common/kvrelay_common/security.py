@@ -218,10 +218,6 @@ class Security:
                 "the API key is wrong" if offered else "an API key is needed, as `authorization: Bearer KEY`"
             )
 
-    def caller(self, headers: Headers, host: str) -> str:
-        """Who makes a request, for fair shares: the holder of a known key, or else a host. It reveals no key."""
-        return self.identify(headers, host).id
-
     def identify(self, headers: Headers, host: str, *, certified: bool = False) -> Caller:
         """Who makes a request. `certified` is for one who has shown a node's certificate.
 
