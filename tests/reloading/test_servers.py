@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import ssl
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -250,26 +252,55 @@ def test_a_command_at_the_wrong_port_says_so(cluster, monkeypatch):
     assert "an API key is needed" in invoke("status", "--grpc", cluster.coordinator.address, *client)[1]
 
 
-@pytest.mark.parametrize("nohup", [False, True])
-def test_a_closed_terminal_stops_a_server_unless_it_was_told_to_stay(tmp_path, nohup):
-    """It leads a session, so the kernel sends it SIGHUP when the terminal's other end closes."""
+@contextmanager
+def in_a_terminal(folder, *args, nohup=False):
+    """Runs kvrelay as a session's leader, to which the kernel sends SIGHUP when the terminal closes."""
     ours, theirs = pty.openpty()
     script = ('trap "" HUP; ' if nohup else "") + 'exec "$@" <"$0"'
-    server = [sys.executable, "-m", "kvrelay_cli", "coordinator", "--grpc=127.0.0.1:0", "--workers=127.0.0.1:1"]
-    with (log := tmp_path / "log").open("w") as file:
-        process = subprocess.Popen(
-            ["bash", "-c", script, os.ttyname(theirs), *server], stderr=file, start_new_session=True
-        )
-    try:
-        wait_until(lambda: "serving grpc" in log.read_text(), "the server", 60)
+    command = ["bash", "-c", script, os.ttyname(theirs), sys.executable, "-m", "kvrelay_cli", *args]
+    with (
+        open(ours, "rb") as terminal,
+        open(theirs, "rb"),
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True) as process,
+    ):
+        try:
+            yield process, (folder / "log").read_text, terminal.close
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_stops_a_server_unless_it_was_told_to_stay(tmp_path, nohup):
+    (tmp_path / "settings.toml").write_text('grpc = "127.0.0.1:0"\nworkers = []')
+    with in_a_terminal(tmp_path, "coordinator", "--config=settings.toml", nohup=nohup) as (
+        process,
+        log,
+        close_terminal,
+    ):
+        wait_until(lambda: "serving grpc" in log(), "the server", 60)
         process.send_signal(signal.SIGHUP)
-        wait_until(lambda: log.read_text().count("reloaded") == 1, "a reload with the terminal open")
-        os.close(theirs)
-        os.close(ours)
+        wait_until(lambda: log().count("after SIGHUP") == 1, "a reload with the terminal open")
+        close_terminal()
         if nohup:
-            wait_until(lambda: log.read_text().count("reloaded") == 2, "a reload with the terminal closed")
+            wait_until(lambda: log().count("after SIGHUP") == 2, "a reload with the terminal closed")
         else:
             assert process.wait(30) == 0
-    finally:
-        process.kill()
-        process.wait()
+
+
+@pytest.mark.optin
+def test_up_reloads_its_children_and_goes_with_its_terminal(tiny, tmp_path):
+    (tmp_path / "keys").write_text("first")
+    (tmp_path / "up.toml").write_text("slots = 2")
+    flags = ["-m", tiny(), "--grpc=127.0.0.1:0", "--http=127.0.0.1:0", "--api-key-file=keys", "--config=up.toml"]
+    with in_a_terminal(tmp_path, "up", *flags) as (process, log, close_terminal):
+        url = wait_until(lambda: re.search(r"OpenAI API on (\S+)", log()), "the cluster", 120)[1]
+        children = psutil.Process(process.pid).children()
+        replace(tmp_path / "keys", "second")
+        wait_until(lambda: httpx.get(f"{url}/models", headers={"x-api-key": "second"}).is_success, "the new key")
+        replace(tmp_path / "up.toml", "slots = 3")
+        process.send_signal(signal.SIGHUP)
+        wait_until(lambda: log().count("reloaded after SIGHUP") == 4, "it and its three children to reload")
+        assert "need a restart: slots" in log() and psutil.Process(process.pid).children() == children
+        close_terminal()
+        assert process.wait(60) == 0 and not any(child.is_running() for child in children)
