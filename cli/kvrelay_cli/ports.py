@@ -5,7 +5,7 @@ import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import cast
+from typing import Any, cast
 
 import click
 import grpc
@@ -32,9 +32,10 @@ _NODE = "a port that asks for a node's certificate, as a worker's or a host's do
 def _grpc_port(address: str, credentials: Credentials) -> str | None:
     """Health checks need no key, and know only the server's own services."""
     with closing(credentials.open(grpc, address, CHANNEL_OPTIONS)) as channel:
+        health: Any = health_pb2_grpc.HealthStub(channel)
         for service, port in _BY_SERVICE.items():
             try:
-                health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), _PROBE_S)
+                health.Check(health_pb2.HealthCheckRequest(service=service), _PROBE_S)
                 return port
             except grpc.RpcError as error:
                 if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -82,7 +82,7 @@ def _check_paths(service: Service, paths: list[Path]) -> None:
 
 def _make_folders(service: Service, owner: Owner) -> None:
     SETTINGS_FOLDER.mkdir(0o755, exist_ok=True)
-    for folder in map(Path, filter(None, (STATE_FOLDER, service.cache_dir))):
+    for folder in (STATE_FOLDER, Path(service.cache_dir or STATE_FOLDER)):
         if not folder.exists():
             folder.mkdir(0o750, parents=True)
             os.chown(folder, *owner)
