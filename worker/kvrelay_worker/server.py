@@ -169,6 +169,7 @@ class _Worker:
 
     async def _await_remedy(self, error: ModelError, stamps: succession.Stamps) -> NoReturn:
         """After a failed load: raises the error, or waits until another try may succeed and raises what asks for it."""
+        self._lenders.is_stalled = True
         if isinstance(error, TooLargeError) and (missing := self._lenders.missing):
             log.error("waiting for %s, since without: %s", ", ".join(missing), error)
             await asyncio.Event().wait()  # the group's watch ends it

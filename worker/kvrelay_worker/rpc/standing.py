@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from kvrelay.errors import InvalidRequestError, UnavailableError
-from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_worker.config import WorkerConfig
@@ -36,8 +35,7 @@ class Standing:
         self.open_calls = 0
         # The models that the cluster has served, in order, kept for coordinators that start later. It only grows.
         self.served_models: dict[str, None] = {}
-        # It is told the worker's state.
-        self.describe_lenders: Callable[[str], list[pb.LenderStatus]] = lambda _: []
+        self.describe_lenders: Callable[[wpb.WatchResponse], None] = lambda _: None
         self.metrics = Metrics(lambda: (self.report().status, self.runtime))
 
     def report(self, coordinator_id: str = "") -> wpb.WatchResponse:
@@ -47,7 +45,7 @@ class Standing:
         report.status.source = self.source
         if self.pooling:
             self.pooling.describe(report, coordinator_id, draining=self.draining)
-        report.status.lenders.extend(self.describe_lenders(report.status.state))
+        self.describe_lenders(report)
         return report
 
     @property

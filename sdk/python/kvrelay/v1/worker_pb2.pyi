@@ -209,6 +209,7 @@ class WatchResponse(_message.Message):
     POOLING_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     POOL_CALL_TOKENS_FIELD_NUMBER: _builtins.int
+    POOLED_LOAD_FIELD_NUMBER: _builtins.int
     foreign_slots: _builtins.int
     """What other coordinators hold. The watcher knows its own share better than any report."""
     foreign_cells: _builtins.int
@@ -238,6 +239,8 @@ class WatchResponse(_message.Message):
     """Of a vector that Pool gives."""
     pool_call_tokens: _builtins.int
     """The most tokens that one Pool call should carry, unless it has one input. `context_tokens` bounds an input."""
+    pooled_load: _builtins.float
+    """From 0 to 1, while a worker with lenders is loading its model. Unset if it waits for a lender with no end in sight."""
     @_builtins.property
     def status(self) -> _inference_pb2.WorkerStatus:
         """`address` is the worker's --advertise, or empty."""
@@ -291,12 +294,15 @@ class WatchResponse(_message.Message):
         pooling: _builtins.str = ...,
         dimensions: _builtins.int = ...,
         pool_call_tokens: _builtins.int = ...,
+        pooled_load: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pooled_load", b"_pooled_load", "pace", b"pace", "pooled_load", b"pooled_load", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepts_kin", b"accepts_kin", "alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "dimensions", b"dimensions", "features", b"features", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "kin", b"kin", "link_bytes_per_s", b"link_bytes_per_s", "max_prefill_tokens", b"max_prefill_tokens", "n_vocab", b"n_vocab", "no_rotation", b"no_rotation", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "pool_call_tokens", b"pool_call_tokens", "pooling", b"pooling", "projector", b"projector", "rotation_tokens", b"rotation_tokens", "served_models", b"served_models", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pooled_load", b"_pooled_load", "accepts_kin", b"accepts_kin", "alias", b"alias", "architecture", b"architecture", "caches", b"caches", "context_tokens", b"context_tokens", "dimensions", b"dimensions", "features", b"features", "foreign_cells", b"foreign_cells", "foreign_slots", b"foreign_slots", "kin", b"kin", "link_bytes_per_s", b"link_bytes_per_s", "max_prefill_tokens", b"max_prefill_tokens", "n_vocab", b"n_vocab", "no_rotation", b"no_rotation", "pace", b"pace", "pages_added", b"pages_added", "pages_removed", b"pages_removed", "pinned", b"pinned", "pool_call_tokens", b"pool_call_tokens", "pooled_load", b"pooled_load", "pooling", b"pooling", "projector", b"projector", "rotation_tokens", b"rotation_tokens", "served_models", b"served_models", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__pooled_load: _TypeAlias = _typing.Literal["pooled_load"]  # noqa: Y015
+    _WhichOneofArgType__pooled_load: _TypeAlias = _typing.Literal["_pooled_load", b"_pooled_load"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pooled_load) -> _WhichOneofReturnType__pooled_load | None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 

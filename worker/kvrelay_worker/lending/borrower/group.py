@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import NoReturn
 
 from kvrelay.errors import ConfigurationError
-from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.limits import HEARTBEAT_S
 from kvrelay_common.network import ListenError, is_loopback, is_wildcard, split_address
 from kvrelay_common.process import cancel
 from kvrelay_worker.config import WorkerConfig
-from kvrelay_worker.engine import remote
+from kvrelay_worker.engine import progress, remote
 from kvrelay_worker.errors import ModelError, UnfitError
 from kvrelay_worker.lending.borrower.loan import Loan
 from kvrelay_worker.lending.terms import LoanError
@@ -77,6 +77,8 @@ class Group:
         self._loans = [Loan(address, config, worker_id, self._on_change) for address in config.rpc]
         self._tasks: list[asyncio.Task[None]] = []
         self._chosen = asyncio.Event()
+        # The worker waits for a change, with no end in sight.
+        self.is_stalled = False
 
     def _on_change(self) -> None:
         self._changed.set()
@@ -118,7 +120,8 @@ class Group:
             for loan in absent:
                 if is_first and loan.error and loan.error.state != "unreachable":
                     raise ModelError(f"cannot use the lender {loan.address}: {loan.error.detail}")
-            if time.monotonic() > deadline_s and not _needs_all(self._config) and all(each.error for each in absent):
+            self.is_stalled = time.monotonic() > deadline_s
+            if self.is_stalled and not _needs_all(self._config) and all(each.error for each in absent):
                 log.warning("trying the model without %s", ", ".join(loan.address for loan in absent))
                 break
             await self._next_change()
@@ -126,6 +129,7 @@ class Group:
         for loan, _ in chosen:
             loan.is_used = True
         self._chosen.set()
+        self.is_stalled = False
 
         def attach() -> None:
             for loan, devices in chosen:
@@ -156,6 +160,10 @@ class Group:
             if loan.keeps_engine_waiting:
                 raise LenderLostError(f"the lender {loan.address} has not finished a step")
 
-    def describe(self, worker_state: str) -> list[pb.LenderStatus]:
-        is_loaded, is_stuck = self._chosen.is_set(), worker_state == "stuck"
-        return [loan.describe(is_loaded=is_loaded, is_stuck=is_stuck) for loan in self._loans]
+    def describe(self, report: wpb.WatchResponse) -> None:
+        """Adds the lenders to the rest of a worker's report."""
+        status = report.status
+        for loan in self._loans:
+            status.lenders.append(loan.describe(is_loaded=self._chosen.is_set(), is_stuck=status.state == "stuck"))
+        if self._loans and status.state == "loading" and not self.is_stalled:
+            report.pooled_load = progress.fraction()
