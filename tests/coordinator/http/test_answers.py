@@ -288,6 +288,8 @@ def test_tokenize(front, body, tokens):
 def test_detokenize(front):
     answer = front.http.post("/detokenize", json={"tokens": [*ids("é"), EOS]}).json()
     assert answer == {"content": "é</s>", "prompt": "é</s>"}
+    refusal = front.http.post("/detokenize", json={"tokens": [EOS] * (2**21 + 1)})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (413, "tokens")
 
 
 def test_one_model_answers_to_any_name(front):
