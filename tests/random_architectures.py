@@ -22,8 +22,13 @@ def write_models(folder):
         archive.extractall(folder, wanted, filter="data")
     source, libraries = next(folder.glob("*/vendor/llama.cpp")), Path(llama_cpp.__file__).with_name("lib")
     includes = [f"-I{source / path}" for path in ("common", "include", "ggml/include", "vendor")]
-    stand_ins = ["-Dcommon_init=llama_backend_init", "-Dtty_can_use_colors=llama_supports_rpc"]
-    units = [source / "tests/test-llama-archs.cpp", source / "common/log.cpp", *stand_ins]
+    (stand_in := folder / "stand_in.cpp").write_text("bool tty_can_use_colors() { return false; }")
+    units = [
+        source / "tests/test-llama-archs.cpp",
+        source / "common/log.cpp",
+        stand_in,
+        "-Dcommon_init=llama_backend_init",
+    ]
     linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", min(libraries.glob("libggml-base.*"))]
     unlinked = ["-no-pie", "-Wl,--unresolved-symbols=ignore-in-object-files"]
     program = folder / "architectures"
