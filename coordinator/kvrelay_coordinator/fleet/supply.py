@@ -67,6 +67,7 @@ class Supply:
     def refresh(self) -> None:
         """Decides anew, and tells the hosts. Call it where a tick's delay would count."""
         if not (self._hosts or self._used_s):
+            self.loader.note_pooled_loads()
             return
         now_s = time.monotonic()
         for host, wants in self.loader.decide(self._needs(now_s), now_s).items():

@@ -93,6 +93,8 @@ class WorkerView:
     open_slots: int = 0
     # From its very last report, since a worker that waits for a lender has no model.
     lenders: list[pb.LenderStatus] = field(default_factory=list)
+    # How much of its model it has loaded, while it is loading that on lenders.
+    pooled_load: float | None = None
     # Its host will stop it. Until then it serves the requests that are bound to its weights already.
     retiring: bool = False
 
@@ -110,6 +112,7 @@ class WorkerView:
         status, self.tried = report.status, True
         self.state, self.id, self.role = status.state, status.id, status.role
         self.peer_address, self.lenders = status.address or self.address, list(status.lenders)
+        self.pooled_load = report.pooled_load if report.HasField("pooled_load") else None
         if status.model or status.source != self.report.status.source:
             if status.fingerprint != self.report.status.fingerprint:
                 self.fingerprint = fingerprint_digest(status.fingerprint)

@@ -83,7 +83,7 @@ class Loader:
     def decide(self, needs: Mapping[str, Need], now_s: float) -> Wants:
         """All that is wanted of each host. Models that come earlier in `needs` get the first pick."""
         self._start(now_s)
-        self.loading, self.failures = {}, {}
+        self.note_pooled_loads()
         wants: Wants = {host: {} for host in self._hosts}
         workers = {model: [view for view in self._directory.views if view.model == model] for model in needs}
         serving = {model: [view for view in views if view.is_open] for model, views in workers.items()}
@@ -104,6 +104,14 @@ class Loader:
             ):
                 self._want(wants, host, model).need = hpb.Want.NEED_SPARE
         return wants
+
+    def note_pooled_loads(self) -> None:
+        """Starts `loading` afresh, with the models whose only workers are loading them again on their lenders."""
+        views = self._directory.views
+        loads = {view.model: view.pooled_load for view in views if view.model and view.state == "loading"}
+        served = {view.model for view in views if view.is_open} if loads else set()
+        self.loading = {model: share for model, share in loads.items() if share is not None and model not in served}
+        self.failures = {}
 
     def nearest(self, model: str, hosts: Sequence[HostView], now_s: float) -> HostView | None:
         """The host for an operator's load. One where the model has failed comes last."""
