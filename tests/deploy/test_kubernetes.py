@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import secrets
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
+from prometheus_client import generate_latest
 
 from cluster.test_membership import Etcd, free_port
 from commandline import make_certs
@@ -16,7 +19,10 @@ from deploy.containers import ENTRYPOINT, ENVIRONMENT, USER, shell
 from deploy.hosts import Network, manual
 from deploy.load import load
 from kvrelay._credentials import ssl_context
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay_chaos.rig import wait_until
+from kvrelay_common.security import Security
+from kvrelay_coordinator.observe.metrics import Metrics
 from tools import ROOT, program
 
 
@@ -106,6 +112,24 @@ def test_the_api_server_accepts_the_manifests(accepted, variant):
         if name in workers:
             assert container["resources"]["limits"]["memory"] == container["resources"]["requests"]["memory"]
     assert {by_kind(objects, "Service")[name]["spec"]["clusterIP"] for name in workers} == {"None"}
+
+
+def test_the_autoscaling_example_agrees_with_the_cluster_and_its_metrics(kubectl):
+    objects = list(yaml.safe_load_all(kubectl("kubectl kustomize deploy/kubernetes/keda")))
+    workers, scaled = (
+        by_kind(objects, "StatefulSet"),
+        [each["spec"] for each in by_kind(objects, "ScaledObject").values()],
+    )
+    assert {spec["scaleTargetRef"]["name"]: spec["minReplicaCount"] for spec in scaled} == dict.fromkeys(workers, 0)
+    assert not any("replicas" in workload["spec"] for workload in workers.values())
+    (alias,) = filter(None, (each["data"].get("KVRELAY_ALIAS") for each in by_kind(objects, "ConfigMap").values()))
+    (coordinator,) = by_kind(objects, "Deployment")["kvrelay-coordinator"]["spec"]["template"]["spec"]["containers"]
+    assert f"--expect-models={alias}" in coordinator["args"]
+    metrics = Metrics(lambda: pb.GetStatusResponse(models=[pb.Model(name=alias)]), Security())
+    exposed = generate_latest(metrics.registry).decode()
+    queries = " ".join(trigger["metadata"]["query"] for spec in scaled for trigger in spec["triggers"])
+    for series in set(re.findall(r"kvrelay_\w+[^}]*", queries)):
+        assert f"\n{series}" in exposed
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,8 @@ class Metrics:
 
     def _read(self) -> Iterator[Metric]:
         status = self._status()
-        for model in {worker.model for worker in status.workers if worker.model}:
-            self.meters(model)
+        for listed in status.models:
+            self.meters(listed.name)
         delivered = HistogramMetricFamily(
             "kvrelay_token_gap_seconds", "Between one stream's tokens, as delivered.", labels=["model"]
         )

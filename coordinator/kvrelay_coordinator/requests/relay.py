@@ -169,7 +169,7 @@ class Relay:
         async def bound() -> T:
             return await ask(await self._services.bind(self.caller.key, model))
 
-        return await self._lifecycle.admit(bound, priority=self.caller.key.priority or 0)
+        return await self._lifecycle.admit(bound, priority=self.caller.key.priority or 0, model=model)
 
     @asynccontextmanager
     async def generate(self, request: pb.GenerateRequest, record: Record) -> AsyncIterator[Generation]:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class OperatorService:
-    """Drains and undrains a worker that is given by its id or its address."""
+    """Drains and undrains a worker or a host that is given by its id or its address."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -51,9 +51,11 @@ class OperatorService:
     async def _pass_on(
         self, name: str, start: Callable[["OperatorServiceAsyncStub"], grpc.aio.UnaryUnaryCall[Any, T]]
     ) -> T:
-        worker = self._find(name)
+        host = next((host for host in self._fleet.hosts if name in (host.id, host.address)), None)
+        worker = self._fleet.connections[host.address] if host else self._find(name)
         try:
-            return await worker.ask(start(OperatorServiceStub(worker.channel)))
+            call = start(OperatorServiceStub(worker.channel))
+            return await (call if host else worker.ask(call))
         except WorkerLostError as error:
             raise UnavailableError(f"{name}: {error}") from None
         except grpc.aio.AioRpcError as error:
