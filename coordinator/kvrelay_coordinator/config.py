@@ -72,7 +72,9 @@ class PlacementConfig:
     )
     max_queue: int = setting(256, "Choices that may wait for a slot.", within=(0, None))
     worker_wait: float = setting(30.0, "How long a request waits while no worker is up.", kind=SECONDS)
-    load_wait: float = setting(3600.0, "How long a request waits for a host to load its model.", kind=SECONDS)
+    load_wait: float = setting(
+        3600.0, "How long a request waits for its model to be loaded, by a host or on lenders.", kind=SECONDS
+    )
     worker_timeout: float = setting(4.0, "Seconds of silence after which a worker counts as frozen.", within=(1, 3600))
     max_failures: int = setting(
         5, "Workers that a request may lose in a row, with no new token, before it is stopped.", within=(1, None)
