@@ -145,7 +145,9 @@ class Cluster:
         for model_name, versions in self.hosted.items():
             versions[0].put(folder, model_name)
         flags = {"models_dir": folder, "models_max": 1, "turn": _TURN_S}
-        node = HostNode(name, self._rig.folder, flags | self._serving_flags(model, name, _SLOTS))
+        flags |= self._serving_flags(model, name, _SLOTS)
+        flags |= {size: f"{flags[size]}B" for size in ("cache_ram", "cache_disk")}  # a flag's bare number is MiB
+        node = HostNode(name, self._rig.folder, flags)
         self._stack.callback(node.kill)
         return node
 
