@@ -6,6 +6,7 @@ import sys
 import psutil
 import pytest
 
+from kvrelay import UnavailableError
 from kvrelay_chaos.proxy import Proxy
 from kvrelay_chaos.rig import wait_until
 from support import TOLERANCE, drift, fresh_prompt, read_tokens, reasons
@@ -140,3 +141,19 @@ def test_a_plain_server_is_used_with_insecure_and_watched_too(rig, layered):
             assert drift(layered, prompt, coordinator.client.generate(prompt, **LONG)) < TOLERANCE
         finally:
             server.kill()
+
+
+@pytest.mark.optin
+def test_a_request_waits_longer_for_a_worker_that_is_on_its_way_than_for_one_that_is_not(lend, rig, layered):
+    lender = lend()
+    worker = rig.worker(layered, "both", rpc=[lender.address], rpc_wait=5, fit="off", ctx=1024)
+    coordinator = rig.coordinator(worker_wait=1)
+    coordinator.wait_ready()
+    lender.kill()
+    wait_for_states(coordinator, "loading", "unreachable")
+    phases = []
+    with pytest.raises(UnavailableError):
+        coordinator.client.generate(fresh_prompt(5), on_progress=lambda progress: phases.append(progress.phase))
+    # A report comes four times a second, so these span more than --worker-wait.
+    assert phases.count("loading") > 6
+    assert worker.alive

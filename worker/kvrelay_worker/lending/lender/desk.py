@@ -143,8 +143,11 @@ class Desk:
         while True:
             channel.receive_message()
             if trouble := loan.backend.trouble() or loan.failure:
-                raise LoanError("unreachable", trouble)
-            channel.send_message(is_leaving=self._is_leaving)
+                # The worker hangs up. If we did, it might see the other connection close before it reads the cause.
+                log.error("the loan to %s has failed: %s", loan.worker, trouble)
+                channel.send_message(state="unreachable", refusal=trouble)
+            else:
+                channel.send_message(is_leaving=self._is_leaving)
 
     def _forward(self, channel: Channel, ticket: str) -> None:
         loan = self._loan
