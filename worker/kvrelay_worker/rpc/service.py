@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from kvrelay.errors import InvalidRequestError
+from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S
@@ -181,7 +181,10 @@ class WorkerService:
     async def ResetSlot(self, request: wpb.ResetSlotRequest, context: Context) -> wpb.ResetSlotResponse:
         runtime = self._standing.loaded()
         job = runtime.scheduler.slots.find(request.lease)
-        was_held = job is not None and await runtime.thread.call(runtime.scheduler.health.reset, job)
+        try:
+            was_held = job is not None and await runtime.thread.call(runtime.scheduler.health.reset, job)
+        except Fault as fault:  # the engine thread was abandoned, and the worker is leaving
+            raise UnavailableError(str(fault)) from None
         return wpb.ResetSlotResponse(was_held=was_held)
 
     @typed_errors
