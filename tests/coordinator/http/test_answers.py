@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 from kvrelay import Trace
+from kvrelay.errors import RequestTooLargeError
 from kvrelay_chaos.tiny_models import BOS, EOS, FIRST_BYTE, N_VOCAB
 from kvrelay_worker.engine.reference import Reference
 from kvrelay_worker.engine.weights import Weights
@@ -288,8 +289,10 @@ def test_tokenize(front, body, tokens):
 def test_detokenize(front):
     answer = front.http.post("/detokenize", json={"tokens": [*ids("é"), EOS]}).json()
     assert answer == {"content": "é</s>", "prompt": "é</s>"}
-    refusal = front.http.post("/detokenize", json={"tokens": [EOS] * (2**21 + 1)})
-    assert (refusal.status_code, refusal.json()["error"]["param"]) == (413, "tokens")
+    too_many = [EOS] * (2**21 + 1)
+    assert front.http.post("/detokenize", json={"tokens": too_many}).status_code == 413
+    with pytest.raises(RequestTooLargeError, match="tokens has more than 2097152"):
+        front.coordinator.client.detokenize(too_many)
 
 
 def test_one_model_answers_to_any_name(front):
