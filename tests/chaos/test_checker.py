@@ -1,12 +1,12 @@
 """The checker on made-up histories: a sound one passes, and each way of spoiling it is caught."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
 from kvrelay_chaos import checker, history, subjects
-from kvrelay_chaos.history import Answer, Fault, Fleet, Healed, Incident, Memory, Request
+from kvrelay_chaos.history import Answer, Fault, Fleet, Healed, Incident, Memory, Offer, Request
 from kvrelay_chaos.oracle import Oracle
 from kvrelay_chaos.settings import TINY_TOLERANCE
 from kvrelay_chaos.tiny_models import FIRST_BYTE
@@ -128,6 +128,52 @@ def test_an_answer_from_other_weights(oracle, model, tmp_path):
     with closing(Oracle(subjects.look_alike(model, tmp_path / "other"), 0.0)) as other:
         assert_wrong(oracle, served(other, GREEDY), "off by")
     assert_wrong(oracle, replace(served(oracle, GREEDY), weights="unheard of"), "unknown weights")
+
+
+@pytest.fixture(scope="module")
+def hosted(model, tmp_path_factory):
+    """Oracles for what one host offers: hosted-0, the weights that replace it, and hosted-1."""
+    offered = subjects.hosted_models(model, 1, tmp_path_factory.mktemp("hosted"))
+    versions = zip(("old", "new", "other"), [*offered["hosted-0"], *offered["hosted-1"]], strict=True)
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(closing(Oracle(each.files, TINY_TOLERANCE))) for name, each in versions}
+
+
+def verdict_with_hosts(oracle, hosted, *requests):
+    """From 10 s to 20 s, the weights of hosted-0 are replaced."""
+    fleet, *rest = sound(oracle)
+    offers = [Offer(0, "main", ["ours"]), Offer(0, "hosted-0", ["old"]), Offer(0, "hosted-1", ["other"])]
+    offers += [Offer(10, "hosted-0", ["old", "new"]), Offer(20, "hosted-0", ["new"])]
+    records = [replace(fleet, model="main"), *offers, *requests, *rest]
+    return checker.check(records, {"ours": oracle, **hosted})
+
+
+@pytest.mark.parametrize(
+    ("asked", "start_s", "source", "claimed", "why"),
+    [
+        ("hosted-1", 1, "other", "other", None),
+        ("hosted-1", 1, "old", "old", "it asked for hosted-1, and was served from the weights of hosted-0"),
+        ("hosted-1", 1, "ours", "ours", "it asked for hosted-1, and was served from the weights of main"),
+        (None, 1, "other", "other", "it asked for main, and was served from the weights of hosted-1"),
+        ("hosted-1", 1, "old", "other", "off by"),
+        ("hosted-0", 15, "old", "old", None),
+        ("hosted-0", 15, "new", "new", None),
+        ("hosted-0", 15, "new", "old", "off by"),
+        ("hosted-0", 21, "old", "old", "weights that had been replaced"),
+    ],
+)
+def test_an_answer_must_come_from_the_model_that_was_asked(oracle, hosted, asked, start_s, source, claimed, why):
+    request = served({"ours": oracle, **hosted}[source], {**GREEDY, "model": asked} if asked else GREEDY)
+    report = verdict_with_hosts(oracle, hosted, replace(request, weights=claimed, start_s=start_s, end_s=30))
+    assert (report.wrong, [why in problem for problem in report.problems]) == ((1, [True]) if why else (0, []))
+
+
+@pytest.mark.parametrize("weights", ["", "other"])
+def test_no_fault_excuses_an_error_of_a_hosted_model(oracle, hosted, weights):
+    request = replace(served(oracle, {**GREEDY, "model": "hosted-1"}), weights=weights, answers=[Answer()])
+    request.outcome, request.error_code = "error", "unavailable"
+    report = verdict_with_hosts(oracle, hosted, request, replace(KILL, disabled=["decode-0", "decode-1", "both-0"]))
+    assert (report.failed, report.excused) == (1, 0)
 
 
 @pytest.mark.parametrize("spoil", [lambda text: text[:-1], lambda text: text + text[-1], str.upper])

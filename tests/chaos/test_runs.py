@@ -10,11 +10,12 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from kvrelay_chaos import nemesis
+from kvrelay_chaos import faults, host_faults, lender_faults, nemesis, reload_faults
 from kvrelay_chaos.faults import KINDS
 from kvrelay_chaos.rig import wait_until
 from kvrelay_chaos.run import run
 from kvrelay_chaos.settings import Settings
+from kvrelay_chaos.subjects import Version
 from kvrelay_chaos.tiny_models import FAMILIES
 
 COMMAND = [sys.executable, "-m", "kvrelay_cli", "chaos"]
@@ -49,6 +50,29 @@ def test_a_cluster_without_its_reset_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay_chaos.stages._BACKOFF_S", 0)  # one probe is enough for a cluster that cannot recover
     report = run(Settings(sabotage="reset", only=("client_reset",), requests=10, **SMALL), tmp_path)
     assert any(problem.startswith(("wrong", "failed")) and "never ended" not in problem for problem in report.problems)
+
+
+def test_a_dying_host_a_dying_lender_and_a_new_certificate_harm_no_answer(tmp_path):
+    only = ("host_kill", "lender_kill", "certificate_renewed")  # one for each of three lanes, which all begin in 6 s
+    report = run(Settings(seed=1, only=only, hosts=1, lenders=1, **{**SMALL, "duration": 6}), tmp_path)
+    assert (report.problems, {kind for kind, pauses in report.pauses.items() if pauses.landed}) == ([], set(only))
+    assert (report.requests_by_model.keys(), len(report.requests_by_weights)) == ({"llama", "hosted-0", "hosted-1"}, 3)
+    assert " is lost: " in (tmp_path / "decode-0.log").read_text()
+
+
+def test_a_host_that_mixes_up_its_models_gives_wrong_answers(tmp_path, monkeypatch):
+    put, swapped = Version.put, {"hosted-0": "hosted-1", "hosted-1": "hosted-0"}
+    monkeypatch.setattr(Version, "put", lambda version, folder, name: put(version, folder, swapped[name]))
+    report = run(Settings(only=("client_reset",), hosts=1, **{**SMALL, "clients": 1}), tmp_path)
+    assert report.verdicts["probe.hosted-0"] == report.verdicts["probe.hosted-1"] == "wrong"
+    assert any("asked for hosted-0, and was served from the weights of hosted-1" in each for each in report.problems)
+
+
+def test_faults_and_the_parts_that_they_need_bring_each_other():
+    assert {KINDS[name].needs for name in faults.chosen(Settings())} == {None}
+    assert faults.chosen(Settings(hosts=1, lenders=1, reloads=True)) == list(KINDS)
+    settings = faults.equipped(Settings(only=("host_kill", "lender_kill", "hangup"), lenders=1))
+    assert (settings.hosts, settings.lenders, settings.reloads) == (2, 1, True)
 
 
 def test_an_interrupt_leaves_no_process_not_even_a_frozen_one(tmp_path):
@@ -102,3 +126,11 @@ def test_accidents_harm_no_answer(tmp_path):
 def test_a_paused_coordinator_blames_no_worker(tmp_path):
     report = run(Settings(only=("coordinator_pause",), faults=2, **SMALL), tmp_path)
     assert (report.problems, {"decode_lost", "prefill_lost"} & report.fallbacks.keys()) == ([], set())
+
+
+@pytest.mark.optin
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("part", [host_faults, lender_faults, reload_faults], ids=["hosts", "lenders", "reloads"])
+def test_every_fault_of_a_part(tmp_path, part):
+    report = run(Settings(only=tuple(part.KINDS), faults=len(part.KINDS), **SMALL), tmp_path)
+    assert (report.problems, report.pauses.keys()) == ([], part.KINDS.keys())
