@@ -12,7 +12,7 @@ import os
 import signal
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -32,19 +32,27 @@ SUBTLE_FAULTS = (
 )
 
 
-def _rows(page: Blob) -> Iterator[Blob]:
-    """Views of each layer's K, and then of each layer's V, without the layout around them."""
+def _rows_behind(page: Blob, cell_bytes: int) -> list[Blob]:
+    """The page's rows if each of its cells is described in so many bytes. Empty if the rest then makes no sense."""
     (n_tokens,) = struct.unpack_from("<I", page.data, 12)
-    for cell_bytes in (12, 24):  # the larger with M-RoPE
-        offset = 16 + n_tokens * cell_bytes
-        transposed, layers = struct.unpack_from("<II", page.data, offset)
-        if not transposed and 0 < layers < 1024:
-            offset += 16
-            for _ in range(2 * layers):
-                (row_bytes,) = struct.unpack_from("<Q", page.data, offset + 4)
-                offset += 12 + n_tokens * row_bytes
-                yield page[offset - n_tokens * row_bytes : offset]
-            return
+    offset, rows = 16 + n_tokens * cell_bytes, []
+    transposed, layers = struct.unpack_from("<II", page.data, offset)
+    if transposed:
+        return []
+    offset += 16
+    for _ in range(2 * layers):
+        row_bytes = int.from_bytes(page[offset + 4 : offset + 12].tobytes(), "little")
+        offset += 12 + n_tokens * row_bytes
+        if not row_bytes or offset > len(page):
+            return []
+        rows.append(page[offset - n_tokens * row_bytes : offset])
+    return rows
+
+
+def _rows(page: Blob) -> list[Blob]:
+    """Views of each layer's K, and then of each layer's V, without the layout around them."""
+    if rows := _rows_behind(page, 12) or _rows_behind(page, 24):  # the larger with M-RoPE
+        return rows
     raise ValueError("the page has a layout that the harness does not know")
 
 
@@ -84,7 +92,7 @@ class FaultyEngine(Engine):
     def export_page(self, slot: int, start: int, end: int, out: Blob | None = None) -> Blob:
         page = super().export_page(slot, start, end, out)
         if len(page) and (taken := self._switchboard.take("nan_page", "nan_value", "zeroed_page")):
-            rows = list(_rows(page))
+            rows = _rows(page)
             for values in [rows[-1][-2:]] if taken[0] == "nan_value" else rows:
                 values[:] = 0 if taken[0] == "zeroed_page" else 0xFF
         return page

@@ -3,10 +3,13 @@
 import os
 import shutil
 
+import grpc
 import pytest
 
+from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_chaos import tiny_models
 from kvrelay_chaos.rig import wait_until
+from leases import Worker
 from support import CHECKED, TOLERANCE, drift, fresh_prompt, read_tokens, reasons, worker_status
 
 LONG = {**CHECKED, "max_tokens": 60}
@@ -125,3 +128,17 @@ def test_no_neighbour_goes_on_when_the_test_prompt_fails_after_a_rebuild(rig, ti
     worker.restart()
     assert drift(tiny(), prompt, neighbour.result()) < TOLERANCE
     assert len(spoiler.result().tokens) == 3
+
+
+def test_a_reset_that_waits_for_an_engine_which_is_given_up_is_refused(rig, tiny, tmp_path):
+    path = shutil.copy(tiny(), tmp_path / "model.gguf")
+    worker = Worker(rig.worker(path, "both", ctx=1024, hang_timeout=60))
+    worker.node.faults.hold("hang", True)
+    call = worker.decode(fresh_prompt(20))
+    lease = call.until("grant").lease
+    wait_until(lambda: worker.status().slots_busy, "a busy slot")
+    reset = worker.stub.ResetSlot.future(wpb.ResetSlotRequest(lease=lease))
+    worker.status()  # on the same connection, so the reset has arrived
+    os.truncate(path, 0)
+    assert (reset.code(), "model_changed" in reset.details()) == (grpc.StatusCode.UNAVAILABLE, True)
+    assert "Traceback" not in worker.node.log()
