@@ -112,3 +112,17 @@ def test_only_a_change_that_a_worker_would_notice_is_a_new_version(tmp_path):
     (tmp_path / ".kept").hardlink_to(tmp_path / "a.gguf")
     assert version({"a.toml": "# why\nchat_template = 'a.jinja'\nalias = 'x'"}) == first
     assert first != version({"a.jinja": "{{ 12 }}"}) != version({"a.toml": "ctx = 9"}) != version({"a.gguf": "GGUF2"})
+
+
+def test_a_mistake_in_its_flags_leaves_a_model_as_it_was(tmp_path):
+    text = "alias = 'chat'\nlora = 'style.gguf'\nrole = 'decode'"
+    fill(tmp_path, {"a.gguf": "GGUF", "style.gguf": "GGUF", "a.toml": text})
+    folder = Folder(tmp_path, {"role": "both"})
+    before = folder.scan(0).offers["a"]
+    # An editor empties the file before it writes.
+    for now_s, saved in enumerate(["", f"{text}\nslot = 2"]):
+        fill(tmp_path, {"a.toml": saved})
+        folder.scan(now_s * QUIET_S / 2)
+    (after,) = folder.scan(2 * QUIET_S).offers.values()
+    assert "there is no flag 'slot'" in after.refusal
+    assert (after.aliases, after.version) == (("chat",), before.version)

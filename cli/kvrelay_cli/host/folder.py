@@ -152,8 +152,14 @@ class Folder:
         flags, refusal = self._flags(name, entry), entry.refusal
         try:
             flags |= model_flags.read(flags_file) if flags_file else {}
+        except (click.BadParameter, OSError) as error:
+            refusal = refusal or str(error)
+            # Its worker serves on, and must keep its aliases and its adapters.
+            if settled := (self._settled or {}).get(name):
+                flags = {**settled.flags, "alias": ",".join(settled.aliases)}
+        try:
             files.from_path(paths[0])
-        except (click.BadParameter, ModelError, OSError) as error:
+        except (ModelError, OSError) as error:
             refusal = refusal or str(error)
         aliases = dict.fromkeys(alias.strip() for alias in (flags.pop("alias", None) or "").split(","))
         stamps |= {path: _stamp(path) for path in model_flags.named_files(flags)}
