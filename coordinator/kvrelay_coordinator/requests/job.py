@@ -65,14 +65,14 @@ class Services:
         if key.models is None:
             return model
         try:
-            return sight.own_name(key, model, self.fleet.catalog.models(), self.fleet.catalog)
+            return sight.own_name(key, model, self.fleet.catalog)
         except ModelNotFoundError:
             self.metrics.keys.refused(key, Refusal.MODEL)
             raise
 
     async def bind(self, key: Key, model: str, weights: str = "", task: Task | None = None) -> Binding:
         """Waits for a worker of the model that a client's name means for its key. Every request is bound here."""
-        catalog, name = self.fleet.catalog, await self.preparer.wait_for(lambda: self.own_name(key, model))
+        catalog, name = self.fleet.catalog, await self.preparer.wait_for(lambda: self.own_name(key, model), key=key)
 
         def look() -> Binding | None:
             # If the key's model left during the wait, the catalog would guess another, or list the others.

@@ -16,6 +16,7 @@ from kvrelay.errors import AttemptsExhaustedError, InvalidRequestError, Unavaila
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import worker_pb2 as wpb
 from kvrelay_common.chats import NO_PROJECTOR, images_in
+from kvrelay_common.keys import NO_KEY, Key
 from kvrelay_common.runs import has_long_run
 from kvrelay_coordinator.config import CoordinatorConfig
 from kvrelay_coordinator.core.cluster import catalog
@@ -26,6 +27,7 @@ from kvrelay_coordinator.fleet.fleet import Fleet, WorkerLostError
 from kvrelay_coordinator.fleet.supply import Use
 from kvrelay_coordinator.observe.record import waiting_for_worker
 from kvrelay_coordinator.requests.images import load_images
+from kvrelay_coordinator.requests.teams.sight import may_use
 from kvrelay_coordinator.requests.waiting import LOOK_S, LoadWait, WeightsReplacedError, on_loading
 
 if TYPE_CHECKING:
@@ -72,10 +74,11 @@ class Preparer:
         # Hashes of the prompts that may have ended a worker. Clients send a failed request again.
         self._suspects: OrderedDict[bytes, None] = OrderedDict()
 
-    async def wait_for(self, look: Callable[[], T | None], model: str | None = None) -> T:
+    async def wait_for(self, look: Callable[[], T | None], model: str | None = None, *, key: Key = NO_KEY) -> T:
         """Waits until `look` finds something in the fleet, for at most --worker-wait.
 
         If a `model` is named, a host that offers it is asked to load it, and the time for that does not count.
+        If none is, the error tells of the workers that `key` may see.
         """
         if (found := look()) is not None:
             return found
@@ -94,16 +97,18 @@ class Preparer:
                         await report(pb.Progress(phase="loading", load_progress=share))
                         continue
                 elif now_s - since_s >= self._config.worker_wait:
-                    raise self._no_worker(model)
+                    raise self._no_worker(model, key)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LOOK_S):
                         await fleet.changed()
             return found
 
-    def _no_worker(self, model: str | None) -> UnavailableError:
+    def _no_worker(self, model: str | None, key: Key) -> UnavailableError:
         """It names only the members that could have the model, since a key may not know of the others."""
         fleet, label = self._fleet, self._fleet.catalog.label(model) if model is not None else ""
-        workers = [view for view in fleet.views if view.model in ("", label) or not model]
+        workers = [
+            view for view in fleet.views if view.model in ("", label) or (not model and may_use(key, view.model))
+        ]
         hosts = [host for host in fleet.hosts if host.offer(label)]
         members: list[WorkerView | HostView] = [*workers[:8], *hosts[:8]]
         states = ", ".join(f"{member.id or member.address} is {member.state}" for member in members)

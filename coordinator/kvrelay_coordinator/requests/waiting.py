@@ -33,19 +33,21 @@ class WeightsReplacedError(Exception):
 
 
 class LoadWait:
-    """Follows the loading of a model for one request, from when this is made."""
+    """Follows the loading of a model for one request. Its loads add up, so one that keeps failing ends the wait too."""
 
     def __init__(self, config: CoordinatorConfig, fleet: Fleet) -> None:
-        self._limit_s, self._loader, self._since_s = config.load_wait, fleet.supply.loader, time.monotonic()
+        self._limit_s, self._loader = config.load_wait, fleet.supply.loader
+        self._waited_s, self._looked_s = 0.0, time.monotonic()
 
     def progress(self, model: str) -> float | None:
         """How much of the model is loaded, or None unless a host is at it. Raises once there is no use in waiting."""
         if failure := self._loader.failures.get(model):
             raise ModelLoadError(failure, field="model")
-        share = self._loader.loading.get(model)
-        if share is None:
-            self._since_s = time.monotonic()
-        elif time.monotonic() - self._since_s > self._limit_s:
+        earlier_s, self._looked_s = self._looked_s, time.monotonic()
+        if (share := self._loader.loading.get(model)) is None:
+            return None
+        self._waited_s += self._looked_s - earlier_s
+        if self._waited_s > self._limit_s:
             how_far = f"it is at {share:.0%}" if share else "its host is still making room, or has only just begun"
             raise UnavailableError(f"{model} was not loaded within {self._limit_s:g} s (--load-wait): {how_far}")
         return share

@@ -1,7 +1,7 @@
 """The models that the fleet serves, and which of them a request means."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -109,10 +109,10 @@ class Catalog:
         if report.status.model:
             self._last_reports[report.status.model] = report
 
-    def models(self) -> list[pb.Model]:
-        """Every model that is offered or expected, or that a worker has or had when it last answered."""
+    def models(self, is_wanted: Callable[[str], bool] = bool) -> list[pb.Model]:
+        """Every wanted model that is offered or expected, or that a worker has or had when it last answered."""
         names = {worker.model for worker in self._workers if worker.model} | self._on_demand()
-        return [self._describe(model) for model in sorted(names)]
+        return [self._describe(model) for model in sorted(filter(is_wanted, names))]
 
     @property
     def takes_requests(self) -> bool:

@@ -128,7 +128,7 @@ class Generate(Request):
             return await self.bind(self.model, weights)
         key, fleet = self.record.key, self.services.fleet
         named = await self.services.preparer.wait_for(
-            lambda: catalog.named_workers(request, sight.own_workers(key, fleet.views))
+            lambda: catalog.named_workers(request, sight.own_workers(key, fleet.views)), key=key
         )
         return await self.bind(named.model, weights or named.weights)
 

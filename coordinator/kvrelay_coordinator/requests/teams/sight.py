@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kvrelay.errors import InvalidRequestError, ModelNotFoundError
 from kvrelay.v1 import inference_pb2 as pb
@@ -35,7 +36,7 @@ def no_such_model(key: Key, name: str) -> ModelNotFoundError:
     )
 
 
-def own_name(key: Key, name: str, models: Sequence[pb.Model], catalog: Catalog) -> str | None:
+def own_name(key: Key, name: str, catalog: Catalog) -> str | None:
     """In place of a client's name for a model, one that can mean only models of its key. None: too early to say.
 
     Nothing is guessed from a name, or the answers would tell which other models exist. Raises as Catalog.bind does.
@@ -43,7 +44,8 @@ def own_name(key: Key, name: str, models: Sequence[pb.Model], catalog: Catalog) 
     key = following_aliases(key, catalog)
     if key.models is None:
         return name
-    own = own_models(key, models)
+    # Every request that waits asks again at each report, so the other models must cost next to nothing.
+    own = catalog.models(partial(may_use, key))
     if named := [model for model in own if name in (model.name, *model.aliases)]:
         # Another team's model may have the same alias.
         return name if name in key.models else max(named, key=lambda model: model.workers).name
