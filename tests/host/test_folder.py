@@ -126,3 +126,20 @@ def test_a_mistake_in_its_flags_leaves_a_model_as_it_was(tmp_path):
     (after,) = folder.scan(2 * QUIET_S).offers.values()
     assert "there is no flag 'slot'" in after.refusal
     assert (after.aliases, after.version) == (("chat",), before.version)
+
+
+def test_an_alias_that_two_models_claim_stays_with_the_one_that_had_it(tmp_path):
+    def told(listing):
+        return {name: (offer.aliases, offer.refusal) for name, offer in listing.offers.items()}
+
+    def after(files, now_s):
+        fill(tmp_path, files)
+        folder.scan(now_s)
+        return told(folder.scan(now_s + QUIET_S))
+
+    folder, refusal = Folder(tmp_path, {}), "{}.toml: the alias 'chat' is a name of the model {}".format
+    after({"a.gguf": "GGUF", "b.gguf": "GGUF", "b.toml": "alias = 'chat'"}, 0)
+    assert after({"a.toml": "alias = 'chat,own'"}, 10) == {"a": (("own",), refusal("a", "b")), "b": (("chat",), "")}
+    # A host that starts now cannot know, and does not guess.
+    assert told(Folder(tmp_path, {}).scan(0)) == {"a": (("own",), refusal("a", "b")), "b": ((), refusal("b", "a"))}
+    assert after({"b.toml": ""}, 20) == {"a": (("chat", "own"), ""), "b": ((), "")}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -91,13 +92,19 @@ def _without_adapters(offers: dict[str, Offer]) -> dict[str, Offer]:
     return {name: offer for name, offer in offers.items() if str(offer.paths[0]) not in taken}
 
 
-def _with_sole_aliases(offers: dict[str, Offer]) -> dict[str, Offer]:
-    """Refuses a model whose alias is another's name, or an alias of one that comes earlier by name."""
-    owners, checked = {name: name for name in offers}, {}
+def _with_sole_aliases(offers: dict[str, Offer], holders: Mapping[str, str]) -> dict[str, Offer]:
+    """Refuses a model whose alias is another's name or alias. The model that has held an alias keeps it."""
+    claims = defaultdict[str, set[str]](set)
+    for name, offer in offers.items():
+        for claimed in (name, *offer.aliases):
+            claims[claimed].add(name)
+    checked = {}
     for name, offer in sorted(offers.items()):
-        if taken := next((alias for alias in offer.aliases if owners.setdefault(alias, name) != name), None):
-            refusal = f"{offer.entry.flags_file}: the alias {taken!r} is a name of the model {owners[taken]}"
-            offer = replace(offer, aliases=(), refusal=refusal)
+        shared = [alias for alias in offer.aliases if len(claims[alias]) > 1]
+        if taken := [alias for alias in shared if alias in offers or holders.get(alias) != name]:
+            rival = min(claims[taken[0]] - {name})
+            refusal = f"{offer.entry.flags_file}: the alias {taken[0]!r} is a name of the model {rival}"
+            offer = replace(offer, aliases=tuple(each for each in offer.aliases if each not in taken), refusal=refusal)
         checked[name] = offer
     return checked
 
@@ -113,6 +120,8 @@ class Folder:
         self._seen: dict[str, Offer] = {}
         self._settled: dict[str, Offer] | None = None
         self._changed_s: dict[str, float] = {}
+        # By alias: the model that the last scan gave it to.
+        self._holders: dict[str, str] = {}
 
     def scan(self, now_s: float) -> Listing:
         """Looks at the files, which blocks. The first scan takes them as they are. Raises OSError."""
@@ -129,7 +138,9 @@ class Folder:
             self._settled.pop(name, None)
             if name in seen:
                 self._settled[name] = seen[name]
-        return Listing(_with_sole_aliases(_without_adapters(self._settled)), frozenset(self._changed_s))
+        offers = _with_sole_aliases(_without_adapters(self._settled), self._holders)
+        self._holders = {alias: name for name, offer in offers.items() for alias in offer.aliases}
+        return Listing(offers, frozenset(self._changed_s))
 
     def _list_files(self) -> None:
         if (filenames := sorted(_filenames(self.path))) == self._filenames:
