@@ -31,13 +31,13 @@ class Answer:
     cached_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    moves: int = 0
     fallbacks: list[str] = field(default_factory=list)
     # The workers that wrote it, or were lost while they did.
     decode_workers: list[str] = field(default_factory=list)
     first_token_s: float | None = None
     # Start and end of the longer silences between its tokens.
     silences: list[tuple[float, float]] = field(default_factory=list)
+    moves: int = 0
 
 
 @dataclass
