@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import kvrelay
+from commandline import make_certs
 from kvrelay_chaos import tiny_models
 from support import CHECKED, Pair, fresh_prompt, reasons
 
@@ -52,3 +54,12 @@ def test_embeddings_are_those_of_a_worker_without_lenders(lend, rig, tmp_path):
         coordinator.client.embed(["the tide", "turns"], model=name).vectors for name in ("pooled", "plain")
     )
     np.testing.assert_allclose(pooled, plain, atol=1e-4)
+
+
+def test_up_borrows_from_a_lender_that_has_a_certificate_of_its_own(lend, tiny, tmp_path):
+    certs = make_certs(tmp_path / "certs", "gpu1", "gpu2")
+    lender = lend(tls_dir=str(certs / "gpu2"))
+    with kvrelay.LocalCluster(tiny(), rpc=lender.address, threads=1, tls_dir=str(certs / "gpu1")) as cluster:
+        assert len(cluster.client.generate("ab", max_tokens=4, ignore_eos=True).tokens) == 4
+        (worker,) = cluster.client.status().workers
+        assert [each.address for each in worker.lenders] == [lender.address]

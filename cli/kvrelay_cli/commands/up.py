@@ -60,7 +60,7 @@ def _workers(prefill: int, decode: int, metrics: list[str | None], shared: dict[
     }
 
 
-def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, Any]]:
+def _secure(given: dict[str, Any], *, borrows: bool) -> tuple[Security, dict[str, Any], dict[str, Any]]:
     """Reads the security flags. Returns the settings, and the coordinator's and the workers' flags.
 
     A secret's file goes by its name, so that each server reloads it by itself.
@@ -84,7 +84,11 @@ def _secure(given: dict[str, Any]) -> tuple[Security, dict[str, Any], dict[str, 
         # The workers are called on loopback, which the certificate may not cover.
         flags["tls_name"] = next((host.replace("*", "worker") for host in hosts_of(settings.node.cert_pem)), None)
     for_clients = ("front_cert", "front_key", "api_key", "api_key_file", "keys")
-    return settings, flags, {name: value for name, value in flags.items() if name not in for_clients}
+    worker_flags = {name: value for name, value in flags.items() if name not in for_clients}
+    if borrows:
+        # That worker calls only its lenders, whose certificates have names of their own.
+        worker_flags["tls_name"] = settings.node.name
+    return settings, flags, worker_flags
 
 
 def _check_kind(on_demand: bool) -> None:
@@ -149,7 +153,8 @@ def command(prefill: int, decode: int, log_level: str, log_format: str, supervis
                 "a lender serves one worker: with --rpc, leave out --models-dir, --prefill and --decode"
             )
         prefill = 0
-    settings, coordinator_flags, worker_flags = _secure({name: values.pop(name) for name in OPTIONS if name in values})
+    given = {name: values.pop(name) for name in OPTIONS if name in values}
+    settings, coordinator_flags, worker_flags = _secure(given, borrows="rpc" in values)
     coordinator = options.passed_on(CoordinatorConfig, values) | logs
     serving = options.passed_on(ServingConfig, values) | worker_flags | logs
     # Fail before any model is loaded, and download it once rather than in each worker.
