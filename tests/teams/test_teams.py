@@ -14,6 +14,7 @@ from kvrelay.errors import from_rpc_error
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from kvrelay_chaos.rig import wait_until
+from kvrelay_common.network import bind
 from support import fresh_prompt
 from teams.conftest import KEYS
 
@@ -227,6 +228,16 @@ def test_a_key_sees_and_cancels_only_its_own_requests(teams):
             cys.result()
     assert teams.logged(cy)["outcome"] == "cancelled"
     assert [cy in on_page(name) for name in ("cy", "operator", "bob", "plain")] == [True, True, False, False]
+
+
+def test_a_dead_coordinator_is_named_and_the_others_are_still_asked(teams):
+    with bind("127.0.0.1:0") as unserved, teams.running("bob") as bobs:
+        dead = f"127.0.0.1:{unserved.getsockname()[1]}"
+        unserved.close()
+        status, output = invoke(
+            "requests", "--grpc", f"{dead},{teams.coordinator.address}", "--cluster-token", "sk-operator"
+        )
+        assert (status, bobs.started.request_id in output, f"Error: {dead}" in output) == (1, True, True)
 
 
 def test_an_operator_lists_and_cancels_from_the_command_line(teams):

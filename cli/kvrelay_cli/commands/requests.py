@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from kvrelay import Client, RequestInfo
+from kvrelay import Client, DeadlineExceededError, RequestInfo, UnavailableError
 from kvrelay_cli import display, options
 from kvrelay_cli.options import security
 
@@ -60,19 +60,27 @@ def command(
         raise click.UsageError("give `cancel` either ids or --key-name")
     credentials, missing = security.take_credentials(values), set(ids)
     found: list[RequestInfo] = []
+    failures = []
     for address in grpc:
-        with Client(address, **credentials) as client:
-            if action == "list":
-                found += _listed(client, key_name)
-                continue
-            for each, cancelled in _cancel(client, ids, key_name).items():
-                found += cancelled
-                if cancelled:
-                    missing.discard(each)
+        try:
+            with Client(address, **credentials) as client:
+                if action == "list":
+                    found += _listed(client, key_name)
+                    continue
+                for each, cancelled in _cancel(client, ids, key_name).items():
+                    found += cancelled
+                    if cancelled:
+                        missing.discard(each)
+        except (UnavailableError, DeadlineExceededError) as error:
+            failures.append(f"{address}: {error}")
+    if len(failures) == len(grpc):
+        raise click.ClickException("\n".join(failures))
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(request) for request in found]))
     else:
         click.echo(_table(found) if action == "list" else f"cancelled {len(found)} request(s)")
     if missing:
         names = display.printable(", ".join(sorted(missing)))
-        raise click.ClickException(f"no running request that you may cancel has the id {names}")
+        failures.append(f"no running request that you may cancel has the id {names}")
+    if failures:
+        raise click.ClickException("\n".join(failures))
