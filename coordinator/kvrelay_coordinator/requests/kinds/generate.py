@@ -95,18 +95,18 @@ class Generate(Request):
         validation.check_bias_tokens(request.sampling, binding.n_vocab)
         window = window_of(request.window, Window(config.window, config.keep), binding)
         admitted = Admitted(request, started, self.outbox, self.services.metrics.meters(binding.model), window, self._n)
-        choices, digest = [], blake3()
-        started.ClearField("prompt_tokens")
+        choices, lengths, digest = [], [], blake3()
         for number, prompt in enumerate(request.prompts):
             asked = wpb.PrepareRequest(prompt=prompt, constraint=request.constraint)
             asked.context_tokens = 0 if window else binding.context_tokens
             asked.text_bias.update(request.sampling.text_bias)
             prepared = await self.services.preparer.prepare(binding, asked)
             demand = self._demand(binding, prompt, prepared, window)
-            started.prompt_tokens.append(demand.prompt.n_tokens)
+            lengths.append(demand.prompt.n_tokens)
             digest.update(demand.prompt.under(binding.weights.encode()).pages[-1])
             for index in sorted(self._indexes.intersection(range(number * self._n, (number + 1) * self._n))):
                 choices.append(await self._choice(index, demand, admitted, prepared))
+        started.prompt_tokens[:] = lengths  # at once, since a front may read them while the request is bound again
         started.prompts_digest = digest.hexdigest(16)
         if self._is_pinned and request.resume.started.prompts_digest not in ("", started.prompts_digest):
             raise InvalidRequestError("the prompt is not the one that the broken stream had", field="resume")
