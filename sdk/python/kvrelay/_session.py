@@ -28,6 +28,8 @@ from kvrelay.v1.operator_pb2_grpc import OperatorServiceStub, RequestServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _MAX_INTERRUPTIONS = 6
+# A try that lasts longer than this had a connection, since an attempt at one is given up sooner.
+_CONNECTED_S = 6.0
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -92,6 +94,7 @@ class Redial:
         self._deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         self._patience_s = coordinators.connect_s
         self._failing_since_s, self._failures, self._interruptions = 0.0, 0, 0
+        self._failed_s = 0.0
         # How long it may still wait for its key's limits. Only a stream that has begun waits.
         self._limit_patience_s = 0.0
 
@@ -125,6 +128,10 @@ class Redial:
                 raise typed from None
             return random.uniform(0.1, 0.2) * 2.0**self._interruptions
         now_s, names = time.monotonic(), self._coordinators.names
+        if self._failures and now_s - self._failed_s > _CONNECTED_S and self._interruptions < _MAX_INTERRUPTIONS:
+            # It waited at a coordinator, as for a model to load. The others may have come back meanwhile.
+            self._failures, self._interruptions = 0, self._interruptions + 1
+        self._failed_s = now_s
         if not self._failures:
             self._failing_since_s = now_s
         self._failures += 1
