@@ -126,6 +126,8 @@ async def _probe_hosted(cluster: Cluster, workload: Workload, history: History) 
 
 async def _examine(cluster: Cluster, workload: Workload, history: History) -> None:
     await _expect_none(cluster, "stuck", _unready)
+    if cluster.stranger:  # it has no partner, and an idle cluster may bind every probe to it
+        await cluster.drain(cluster.stranger)
     for index in range(len(cluster.coordinators)):
         await _probe(cluster, workload, history, index)
     await _probe_hosted(cluster, workload, history)

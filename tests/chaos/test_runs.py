@@ -134,3 +134,9 @@ def test_a_paused_coordinator_blames_no_worker(tmp_path):
 def test_every_fault_of_a_part(tmp_path, part):
     report = run(Settings(only=tuple(part.KINDS), faults=len(part.KINDS), **SMALL), tmp_path)
     assert (report.problems, report.pauses.keys()) == ([], part.KINDS.keys())
+
+
+@pytest.mark.optin
+def test_probes_are_handed_off_when_the_worker_with_other_weights_has_come_to_be_listed_first(tmp_path):
+    report = run(Settings(only=("workers_changed",), faults=12, **{**SMALL, "same_weights": False}), tmp_path)
+    assert report.problems == []
