@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -61,6 +62,9 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
             status, details, trailer = errors.to_rpc_status(errors.RateLimitError("limit", retry_after_s=wait_s))
             context.set_trailing_metadata(trailer)
             context.abort(status, details)
+        if text == "waits and breaks" and len(self.requests) == 1:
+            time.sleep(0.3)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
         if text.endswith("Error"):
             kind = getattr(errors, text, None) or type(text, (errors.OverloadedError,), {"code": "newer"})
             status, details, trailer = errors.to_rpc_status(kind("the cause ü", field="prompt"))
@@ -416,6 +420,16 @@ def test_a_broken_stream_waits_for_its_keys_limit_but_not_for_long(node, scripte
         """
     assert node.run(script, address=scripted.address) == ["RateLimitError", 3_600_000]
     assert [request.HasField("resume") for request in scripted.requests] == [False, True, True]
+
+
+def test_the_wait_at_a_coordinator_does_not_count_as_failing(node, scripted, closed_address):
+    script = """
+        const now = performance.now.bind(performance);
+        performance.now = () => 100 * now();
+        return (await new Client(input.addresses).generate({ prompt: "waits and breaks" })).finishReason;
+    """
+    assert node.run(script, addresses=f"{closed_address},{scripted.address}") == "stop"
+    assert len(scripted.requests) == 2
 
 
 def test_mistakes_are_named_before_anything_is_sent(node, scripted):

@@ -9,6 +9,10 @@ import { CancelledError, DeadlineExceededError, fromStatus, isTransportFailure, 
 import { duration } from "./fields.js";
 import type { CallOptions } from "./options.js";
 
+const MAX_INTERRUPTIONS = 6;
+/** A try that lasts longer than this had a connection, since an attempt at one is given up sooner. */
+const CONNECTED_MS = 6000;
+
 export class Redial {
   readonly #coordinators: Coordinators;
   readonly #callers: AbortSignal | undefined;
@@ -18,6 +22,8 @@ export class Redial {
   #patienceMs: number;
   #failures = 0;
   #failingSinceMs = 0;
+  #failedMs = 0;
+  #interruptions = 0;
   /** How long it may still wait for its key's limits. Only a stream that has begun waits. */
   #limitPatienceMs = 0;
 
@@ -92,11 +98,18 @@ export class Redial {
       return Math.min(waitMs, this.#leftMs);
     }
     const { addresses } = this.#coordinators;
-    if (this.#failures++ === 0) this.#failingSinceMs = performance.now();
+    const nowMs = performance.now();
+    if (this.#failures && nowMs - this.#failedMs > CONNECTED_MS && this.#interruptions < MAX_INTERRUPTIONS) {
+      // It waited at a coordinator, as for a model to load. The others may have come back meanwhile.
+      this.#failures = 0;
+      this.#interruptions++;
+    }
+    this.#failedMs = nowMs;
+    if (this.#failures++ === 0) this.#failingSinceMs = nowMs;
     this.#index = (this.#index + 1) % addresses.length;
     if (this.#leftMs === 0) throw new DeadlineExceededError("the deadline passed while no coordinator answered");
     if (this.#failures % addresses.length) return 0;
-    if (performance.now() - this.#failingSinceMs >= this.#patienceMs) {
+    if (nowMs - this.#failingSinceMs >= this.#patienceMs) {
       throw this.#coordinators.unavailable(status.details);
     }
     return 50 + Math.random() * 100;
