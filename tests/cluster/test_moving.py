@@ -114,8 +114,10 @@ def test_a_failed_move_is_named_and_replay_takes_its_place(exact, fault, reason)
 
 def replayed_at_a_drain(twins, prompt, **options):
     stream, first, second = twins.running(prompt, **options)
-    twins.clear(first)
+    twins.client.drain(first.name)  # until the end, since a replay may go to any worker that takes requests
     answer = twins.result(stream)
+    twins.client.undrain(first.name)
+    twins.coordinator.wait_ready()
     assert (answer.trace.moves, reasons(answer)[0], answer.trace.decode_worker) == (0, "draining", second.name)
     assert len(answer.tokens) == LONG["max_tokens"]
     return answer

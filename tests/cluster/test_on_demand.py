@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 import anthropic
 import httpx
 import openai
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -237,14 +238,24 @@ def test_the_page_shows_models_and_hosts_and_loads_one_for_its_prompt(cluster):
 
 
 def test_a_dying_hosts_stream_goes_on_where_the_model_can_be_loaded(cluster):
-    prompt, heard = fresh_prompt(20), []
+    def hear(progress):
+        heard.append(progress)
+        if held and progress.phase == "loading":
+            held.pop().thaw()
+
+    prompt, heard, held = fresh_prompt(20), [], []
     stream = cluster.client.stream(
-        prompt, model="a", on_progress=heard.append, **{**CHECKED, "max_tokens": 1500, "logprobs": 2}
+        prompt, model="a", on_progress=hear, **{**CHECKED, "max_tokens": 1500, "logprobs": 2}
     )
     read_tokens(stream, 1)
     heard.clear()
     (dying,) = (host for host in cluster.client.status().hosts if host.models)
     node = next(host for host in cluster.hosts if host.name == dying.id)
+    for worker in psutil.Process(node.child.process.pid).children():
+        worker.suspend()  # or it may see its host go, and hand the stream back in the moment before it is killed
+    # A tiny model could load between two reports, so the other host waits for the first.
+    held += (host for host in cluster.hosts if host is not node)
+    held[0].freeze()
     node.kill()
     answer = stream.result()
     assert reasons(answer) == ["decode_lost"] and not answer.trace.decode_worker.startswith(dying.id)
