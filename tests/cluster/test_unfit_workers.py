@@ -121,7 +121,7 @@ def test_no_neighbour_goes_on_when_the_test_prompt_fails_after_a_rebuild(rig, ti
     read_tokens(neighbour, 2)
     worker.faults.hold("canary_fails", True)
     worker.faults.arm("nan_restore")
-    spoiler = client.stream(cached, max_tokens=3)
+    spoiler = client.stream(cached, max_tokens=3, ignore_eos=True)
     read_tokens(spoiler, 1)  # from the cached logits
     assert worker.child.process.wait(30) == 1
     worker.faults.heal()
