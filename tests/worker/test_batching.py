@@ -55,10 +55,10 @@ def test_an_efficient_chunk_waits_until_the_streams_are_ahead():
     chooser, prompt, running = batcher(0.006)[0], job(State.PREFILLING, 1000), stream(max_hold_s=0.5)
     chunk = chooser.chunk([running, prompt], 0.045)
     assert chunk.batch == [(prompt, 64)]
-    assert (chunk.spacing_s, chunk.lead_s) == pytest.approx((0.195, 0.387 - 0.15), abs=0.001)
-    running.goal.lead_s = 0.15
+    assert (chunk.spacing_s, chunk.lead_s) == pytest.approx((0.195, 1.5 * 0.387 - 0.15), abs=0.001)
+    running.goal.lead_s = 0.3  # enough only if the chunk is on time
     assert not chooser.may_take(chunk, [running, prompt])
-    running.goal.lead_s = 0.3
+    running.goal.lead_s = 0.45
     assert chooser.may_take(chunk, [running, prompt])
 
 
@@ -66,13 +66,13 @@ def test_no_long_chunk_holds_up_a_moving_stream():
     chooser, prompt = batcher(0.006)[0], job(State.PREFILLING, 1000)
     arriving, leaving = job(State.RESTORING, 10, max_hold_s=1), stream(max_hold_s=1)
     arriving.moves_in, leaving.goal.pause = True, Pause(0)
-    assert chooser.chunk([arriving, prompt], 0).batch == [(prompt, 25)]
+    assert chooser.chunk([arriving, prompt], 0).batch == [(prompt, 12)]
     assert chooser.chunk([leaving, prompt], 0) is None
 
 
 def test_streams_that_never_get_ahead_do_not_starve_a_prompt():
     chooser, jobs = batcher(0.006)[0], [stream(max_hold_s=0.5), job(State.PREFILLING, 1000)]
-    assert any(chooser.may_take(chooser.chunk(jobs, 0.045), jobs) for _ in range(6))
+    assert any(chooser.may_take(chooser.chunk(jobs, 0.045), jobs) for _ in range(8))
 
 
 @pytest.mark.parametrize(("hold_s", "n_tokens", "expected"), [(0, 1000, 19), (0.1, 1000, 33), (0.5, 80, 80)])

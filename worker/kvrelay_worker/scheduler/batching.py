@@ -22,6 +22,11 @@ Batch = list[tuple[Job, int]]
 # Prompts go by priority and then by deadline. Every so many chunks go to the shortest of the most urgent instead, so
 # that it is not stuck behind a long one that is overdue, and to the earliest deadline of any priority, lest it starve.
 _SHORTEST_EVERY, _ANY_PRIORITY_EVERY = 4, 16
+# Streams run far enough ahead for a chunk that takes this many times as long as predicted. The spare lead costs a
+# round or two for each prompt and not for each chunk, since what one chunk leaves of it serves the next.
+_LEAD_MARGIN = 1.5
+# The gap of a stream that is moving here also holds its sender's last step, and the transfer.
+_ARRIVING_SHARE = 0.5
 
 
 class Chunk(NamedTuple):
@@ -101,14 +106,15 @@ class Batcher:
         hold_s = min(0.0 if job.is_arriving else job.work.max_hold_s for job in limited)
         pace, lateness = self._meter.snapshot(), self._meter.lateness
         round_s = max(round_s, pace.round_s(len(streams)))
-        room_s = slack_s(gap_s, round_s)
+        room_s = slack_s(gap_s, round_s) * (_ARRIVING_SHARE if arriving else 1)
         count = pace.chunk_between_rounds(room_s / lateness, hold_s / lateness, start, self._batch_tokens)
         rest = min(_next_stop(first) - start, self._batch_tokens)
         most = pace.chunk_within((room_s + hold_s) / lateness, start, rest)
         batch = self._fill(waiting, count, most)
         chunk_s = lateness * pace.chunk_s(start, sum(end - job.n_tokens for job, end in batch))
-        if (lead_s := min(chunk_s - room_s, hold_s)) <= 0:
+        if chunk_s <= room_s or not hold_s:
             return Chunk(batch)
+        lead_s = min(_LEAD_MARGIN * chunk_s - room_s, hold_s)
         return Chunk(batch, lead_s, spacing_s=round_s + room_s, most_rounds=2 * (1 + lead_s / room_s))
 
     def may_take(self, chunk: Chunk, jobs: Sequence[Job]) -> bool:
