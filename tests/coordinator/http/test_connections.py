@@ -50,8 +50,10 @@ def test_a_connection_closed_in_mid_body_is_no_failure(front):
 
 
 def test_a_full_queue_is_a_429_with_retry_after(front, pair, full):
+    admitted = pair.client.status().requests
     with front.connect(ENDLESS), front.connect(ENDLESS):
-        pair.coordinator.wait_for(lambda status: status.queued == 2, "a full queue")
+        # `queued` alone also counts a request that is being tokenized, which the next one could overtake.
+        pair.coordinator.wait_for(lambda status: (status.queued, status.requests) == (2, admitted + 2), "a full queue")
         with pytest.raises(openai.RateLimitError) as caught:
             front.chat(stream=True)
     assert (caught.value.code, caught.value.response.headers["retry-after"]) == ("overloaded", "1")
