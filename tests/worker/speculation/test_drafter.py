@@ -168,6 +168,14 @@ def test_drafts_are_as_long_as_pays():
     assert 0 < settled_length([False, True, True], 0.05) < 16
 
 
+def test_one_slow_try_does_not_turn_a_length_off():
+    governor, record = Governor(0, 16), Record(hit_rate=1)
+    for extra_steps in (40, 2, 2):
+        assert governor.length(record, 100, 20) == 16
+        governor.took([16], extra_steps)
+    assert governor.length(record, 100, 20) == 16
+
+
 def test_a_drafter_that_is_always_wrong_is_seldom_asked():
     record, asked = Record(), 0
     for _ in range(1000):

@@ -10,6 +10,8 @@ _HIT_SMOOTHING, _COST_SMOOTHING = 0.12, 0.25
 # Low, so that each length is tried. A measured cost sinks back to it very slowly, so that one bad step is not for ever.
 _HOPED_COST, _FORGETTING = 0.15, 0.0002
 _MAX_SURPRISE = 1.5
+# A length is judged by the best of its first tries, since one that seems too costly is not tried again for long.
+_FIRST_TRIES = 3
 _MIN_GAIN = 1.1
 _FIRST_REST_STEPS, _MAX_REST_STEPS = 2, 64
 
@@ -40,7 +42,7 @@ class Governor:
         lengths = sorted({*(1 << power for power in range(most.bit_length())), most, self._fewest} - {0})
         # By length: what a draft adds to a step.
         self._costs = {length: _HOPED_COST * length for length in lengths}
-        self._measured: set[int] = set()
+        self._first_costs: dict[int, list[float]] = {length: [] for length in lengths}
 
     def length(self, record: Record, limit: int, longest_steps: float) -> int:
         """A stream's best length: at most `limit`, and within a step that takes at most `longest_steps`."""
@@ -59,6 +61,9 @@ class Governor:
             return
         scale = max(extra_steps, 0.01) / sum(self._costs[length] for length in lengths)
         for length in set(lengths):
-            known = length in self._measured
-            self._costs[length] *= 1 + _COST_SMOOTHING * (min(scale, _MAX_SURPRISE) - 1) if known else scale
-            self._measured.add(length)
+            if len(first_costs := self._first_costs[length]) == _FIRST_TRIES:
+                self._costs[length] *= 1 + _COST_SMOOTHING * (min(scale, _MAX_SURPRISE) - 1)
+                continue
+            first_costs.append(scale * self._costs[length])
+            if len(first_costs) == _FIRST_TRIES:
+                self._costs[length] = min(first_costs)
