@@ -95,6 +95,12 @@ def test_memory_is_used_again_only_after_its_last_view_has_gone():
     assert buffers.take(len(DATA)).ctypes.data == address != placeholder.ctypes.data
 
 
+def test_prepared_memory_has_been_written_to_before_it_is_taken():
+    buffers = Buffers()
+    buffers.prepare(len(DATA)).result()
+    assert buffers.take(len(DATA)).all()
+
+
 def bytes_shared_by(node):
     files = Path(f"/proc/{node.child.process.pid}/fd").iterdir()
     return sum(path.stat().st_size for path in files if "memfd:kvrelay-state" in os.path.realpath(path))

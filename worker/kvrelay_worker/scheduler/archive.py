@@ -80,6 +80,8 @@ class Archive:
         """Exports the page that ends at token `end`, without caching it."""
         memory = buffers.take(job.packer.page_bytes(job.chain.cuts, end))
         data = job.packer.export_page(job.slot, job.chain.cuts, end, memory)
+        if end % PAGE_TOKENS == 0:  # the next whole page is as long, and fresh memory would hold up the streams
+            buffers.prepare(len(memory))
         self._files.check()  # an export has a drafter catch up, which reads its weights
         return Section.of(PAGE, job.chain, end, data)
 

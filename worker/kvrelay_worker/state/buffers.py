@@ -7,6 +7,7 @@ import ctypes
 import threading
 import weakref
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Buffers:
         # Oldest first. Reentrant, because the garbage collector may give memory back during `take`.
         self._spare: deque[Blob] = deque()
         self._lock = threading.RLock()
+        self._preparer = ThreadPoolExecutor(1, "buffers")
 
     def take(self, n_bytes: int) -> Blob:
         """An array of that length, which may still hold another section's bytes."""
@@ -42,6 +44,16 @@ class Buffers:
         weakref.finalize(blob, self._keep, memory).atexit = False
         return blob
 
+    def prepare(self, n_bytes: int) -> Future[None]:
+        """Has another thread fault in a spare array of that length, unless there is one."""
+        return self._preparer.submit(self._prepare, n_bytes)
+
+    def _prepare(self, n_bytes: int) -> None:
+        with self._lock:
+            is_missing = all(len(memory) != n_bytes for memory in list(self._spare))
+        if is_missing and _MIN_POOLED_BYTES <= n_bytes <= self._max_spare_bytes:
+            self._keep(np.ones(n_bytes, np.uint8))  # zeros would be left untouched
+
     def _keep(self, memory: Blob) -> None:
         with self._lock:
             self._spare.append(memory)
@@ -49,7 +61,8 @@ class Buffers:
                 self._spare.popleft()
 
 
-take = Buffers().take
+_buffers = Buffers()
+take, prepare = _buffers.take, _buffers.prepare
 
 
 def keep_freed_memory() -> None:
