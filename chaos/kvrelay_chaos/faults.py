@@ -224,7 +224,8 @@ KINDS: dict[str, Kind] = {
     "weights_truncated": midstream(_spoil_weights, True),
     "move": midstream(_move_streams, False),
     "move_damaged": midstream(_move_streams, True),
-    "engine_breaks": midstream(_break_engine),
+    # A state fault that met the new context's test prompt would rightly make the worker exit.
+    "engine_breaks": midstream(_break_engine)._replace(stills=("state",)),
     "hostile_prompt": Kind("state", _send_hostile_prompt),
     **{f"{link}_reset": Kind("network", _on(_reset, link)) for link in _LINKS},
     **{
