@@ -163,6 +163,13 @@ def test_a_retiring_worker_is_held_only_for_weights_that_no_other_has(other, is_
     assert not any(want.need for want in wants.values()), "running streams alone load nothing"
 
 
+def test_of_two_retiring_replicas_only_the_one_with_work_is_held():
+    cluster, need = Cluster({"a": loaded(retiring=True)}, {"a": loaded(retiring=True)}), Need(weights={"w"})
+    assert cluster.wants(a=need).keys() == {(0, "a"), (1, "a")}, "a job between two attempts may need either"
+    cluster.workers_on(1)[0].claims.add(Claim(1, True))
+    assert cluster.wants(a=need) == {(1, "a"): hpb.Want(model="a", need=KEEP, held_weights=["w"])}
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_coordinators_that_list_their_hosts_in_any_order_ask_the_same_one(seed):
     rng = random.Random(seed)

@@ -150,11 +150,16 @@ class Loader:
     def _keep(self, model: str, need: Need, workers: Sequence[WorkerView], wants: Wants) -> None:
         """Marks the model as in use, and holds its weights, where its jobs run; or everywhere if none runs yet."""
         is_running = any(view.claims for view in workers if view.is_open)
-        elsewhere = {view.weights for view in workers if view.is_open}
+        open_weights = {view.weights for view in workers if view.is_open}
+        running_weights = {view.weights for view in workers if view.ready and view.claims}
         for host in self._hosts:
             for view in self._workers_on(host, model):
                 is_held = view.weights in need.weights
-                is_kept = is_held and view.weights not in elsewhere if view.retiring else view.claims or not is_running
+                if view.retiring:
+                    is_spare = view.weights in running_weights and not view.claims
+                    is_kept = is_held and view.weights not in open_weights and not is_spare
+                else:
+                    is_kept = bool(view.claims) or not is_running
                 if is_kept:
                     self._want(wants, host, model).held_weights.extend([view.weights] if is_held else [])
 
