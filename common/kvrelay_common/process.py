@@ -1,7 +1,6 @@
 """What a server process does around its work: its event loop, signals, and answering to a supervisor."""
 
 import asyncio
-import gc
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from kvrelay_common import hangups
+from kvrelay_common import hangups, memory
 
 log = logging.getLogger(__name__)
 
@@ -55,15 +54,15 @@ def run_server(serve: Serve, *, supervised: bool) -> None:
 
         if supervised:
             on_supervisor_exit(lambda: loop.call_soon_threadsafe(stop.set))
+        tidying = asyncio.create_task(memory.keep_tidy())
         await serve(stop, announce)
+        await cancel(tidying)
         # gRPC's stop does not wait for the handlers that it has cancelled, and logs those that the loop then cuts off.
         if handlers := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(handlers, timeout=_WIND_DOWN_S)
 
     hangups.catch()
-    # Each token makes short-lived objects, and each full collection walks every module and every open stream.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    memory.collect_rarely()
     uvloop.run(main())
 
 

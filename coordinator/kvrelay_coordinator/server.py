@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.models_pb2_grpc import add_ModelServiceServicer_to_server
 from kvrelay.v1.operator_pb2_grpc import add_OperatorServiceServicer_to_server, add_RequestServiceServicer_to_server
+from kvrelay_common.memory import keep_freed_memory
 from kvrelay_common.network import Listener
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_coordinator.api.grpc.inference import InferenceService, gate
@@ -22,6 +23,8 @@ from kvrelay_coordinator.requests.relay import Relay
 
 log = logging.getLogger(__name__)
 
+# Freed memory that is kept for the next requests.
+_KEPT_HEAP_BYTES = 8 << 20
 _SERVICES = tuple(f"kvrelay.v1.{name}Service" for name in ("Inference", "Operator", "Request", "Model"))
 
 
@@ -55,6 +58,7 @@ async def serve(
     `workers` takes the place of the config's list, for a caller that may change it.
     """
     config.check()
+    keep_freed_memory(_KEPT_HEAP_BYTES)
     async with AsyncExitStack() as stack:
         fleet = Fleet(
             config.worker_timeout,

@@ -14,6 +14,7 @@ from kvrelay.v1.operator_pb2_grpc import add_LinkServiceServicer_to_server, add_
 from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from kvrelay_common.faults import Fault, Reason
 from kvrelay_common.limits import HEARTBEAT_S, MAX_MESSAGE_BYTES
+from kvrelay_common.memory import keep_freed_memory
 from kvrelay_common.network import Listener, split_address
 from kvrelay_common.process import Announce, cancel, first_of
 from kvrelay_common.security import Gate
@@ -30,7 +31,6 @@ from kvrelay_worker.runtime import Runtime
 from kvrelay_worker.scheduler.thread import EngineThread
 from kvrelay_worker.startup import succession
 from kvrelay_worker.startup.assembly import Parts, assemble
-from kvrelay_worker.state.buffers import keep_freed_memory
 from kvrelay_worker.transfer.links import Links
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,8 @@ _DRAIN_S, _MOVE_S = 5.0, 3.0
 _UNFIT_DRAIN_S = 1.0
 # A load that failed with all its lenders is tried again after this long: they may have more room by then.
 _RETRY_LOAD_S = 30.0
+# Freed memory that is kept for the next frames.
+_KEPT_HEAP_BYTES = 32 << 20
 _SERVICES = ("kvrelay.v1.WorkerService", "kvrelay.v1.OperatorService", "kvrelay.v1.LinkService")
 
 # Runs beside a worker that a host has started. When it returns, the worker stops.
@@ -62,7 +64,7 @@ async def serve(
     check_settings(config)
     # After each call into llama.cpp the engine thread has to win the GIL back. By default that can take 5 ms.
     sys.setswitchinterval(0.0005)
-    keep_freed_memory()
+    keep_freed_memory(_KEPT_HEAP_BYTES)
     async with AsyncExitStack() as stack:
         helpers = Helpers()  # it forks, so it comes before gRPC and llama.cpp are first used
         stack.callback(helpers.close)

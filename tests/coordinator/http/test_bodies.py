@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import kvrelay
+from kvrelay_chaos.rig import wait_until
 from kvrelay_common.limits import MAX_MESSAGE_BYTES
 from kvrelay_common.network import split_address
 from kvrelay_coordinator.api.http.body import MAX_UPLOAD_BYTES
@@ -51,7 +52,8 @@ def test_refused_and_abandoned_bodies_do_not_stay(front, pair):
     before = memory().rss
     for way in ways * 4:
         way()
-    assert memory().rss - before < 3 * len(LARGE)
+    # The last refusal reaches its client before its handler has let go of the request.
+    wait_until(lambda: memory().rss - before < 3 * len(LARGE), "the bodies to be freed", timeout_s=3)
 
 
 def test_uploads_are_bounded_together_and_small_ones_still_pass(front):

@@ -3,7 +3,6 @@
 The kernel takes longer to hand out fresh memory than llama.cpp takes to fill it.
 """
 
-import ctypes
 import threading
 import weakref
 from collections import deque
@@ -11,14 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from kvrelay_common.memory import LARGE_BLOCK_BYTES
 from kvrelay_worker.engine.context import Blob
 
-# malloc keeps smaller blocks by itself, once `keep_freed_memory` has told it to.
-_MIN_POOLED_BYTES = 2 << 20
+# malloc keeps smaller blocks by itself.
+_MIN_POOLED_BYTES = LARGE_BLOCK_BYTES
 _MAX_SPARE_BYTES = 256 << 20
-# glibc's names for mallopt's settings.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MAX_FREED_HEAP_BYTES = 32 << 20
 
 
 class Buffers:
@@ -63,10 +60,3 @@ class Buffers:
 
 _buffers = Buffers()
 take, prepare = _buffers.take, _buffers.prepare
-
-
-def keep_freed_memory() -> None:
-    """Tells glibc to keep the memory of freed frames, which it would return to the kernel after each one."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _MIN_POOLED_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, _MAX_FREED_HEAP_BYTES)

@@ -1,7 +1,6 @@
 """Receives bodies and reads their JSON, within limits for each and for all of them together."""
 
 import asyncio
-import ctypes
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,16 +22,6 @@ _SMALL_BODY_BYTES = 512 << 10
 MAX_DEPTH = 128
 # Parsing holds up the event loop, and so every stream, for a time that follows the count of values, not of bytes.
 MAX_SEPARATORS = 1 << 21
-# Above a frame of state, which is not worth a trip to the kernel.
-_LARGE_BLOCK_BYTES = 2 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def unmap_large_blocks() -> None:
-    """Tells glibc to give a freed body back to the system. By itself it learns to keep blocks of up to 32 MiB."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 4 * _LARGE_BLOCK_BYTES)
 
 
 class Uploads:

@@ -9,7 +9,6 @@ import uvicorn
 from kvrelay_common.network import bind, join_address, split_address
 from kvrelay_common.security import Security
 from kvrelay_coordinator.api.http.access import RequireKey
-from kvrelay_coordinator.api.http.body import unmap_large_blocks
 from kvrelay_coordinator.api.http.exchange import Exchange
 from kvrelay_coordinator.api.http.origins import CheckOrigin
 from kvrelay_coordinator.api.http.routes import application
@@ -34,7 +33,6 @@ class HttpListener:
     def __init__(self, address: str, relay: Relay, security: Security) -> None:
         """Raises ListenError, or serves from now on."""
         listening = bind(address)
-        unmap_large_blocks()
         self.address = join_address(split_address(address)[0], listening.getsockname()[1])
         self._under_way: set[Exchange] = set()
         app = application(relay, self._under_way)
