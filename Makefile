@@ -14,11 +14,14 @@ test: $(READY) tools
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 # The handoff, cache and failover tests between Vulkan and the CPU, each way round. See docs/install.md.
-VULKAN_TESTS := tests/cluster/test_handoff.py tests/cluster/cache/test_reuse.py tests/cluster/test_failover.py
+ON_VULKAN := $(BIN)/pytest -q -p on_vulkan --vulkan
+HANDOFF_TESTS := -m 'not real_model' tests/cluster/test_handoff.py tests/cluster/cache/test_reuse.py
 test-vulkan: $(READY) .tools/vulkan/libggml-vulkan.so
 	PYTHONPATH=tests $(BIN)/python -m on_vulkan vulkan_shaders
-	$(BIN)/pytest -q -p on_vulkan --vulkan decode,both -m 'not optin and not real_model' $(VULKAN_TESTS)
-	$(BIN)/pytest -q -p on_vulkan --vulkan prefill -m 'not optin and not real_model' $(VULKAN_TESTS)
+	$(ON_VULKAN) decode,both $(HANDOFF_TESTS)
+	$(ON_VULKAN) prefill $(HANDOFF_TESTS)
+	$(ON_VULKAN) both -m '' -k every_family tests/cluster/test_moving.py
+	$(ON_VULKAN) all tests/cluster/test_failover.py
 
 .tools/vulkan/libggml-vulkan.so: requirements.lock | $(READY)
 	scripts/build_vulkan.sh

@@ -3,7 +3,8 @@
 usage: pytest -p on_vulkan --vulkan decode,both TESTS, after scripts/build_vulkan.sh
 
 The first, third and so on of those roles get Mesa's software device, so that handoffs, pulls and failovers
-cross back ends. For a real GPU, set VK_ICD_FILENAMES to its driver's file.
+cross back ends. `--vulkan all` gives it to every worker, for tests that demand equal bits.
+For a real GPU, set VK_ICD_FILENAMES to its driver's file.
 
 Run as a module, this starts another module with the back end loaded.
 """
@@ -32,7 +33,7 @@ def pytest_configure(config):
     plain_command, roles = WorkerNode._command, config.getoption("--vulkan").split(",")
 
     def command(node):
-        if node.options["role"] not in roles or node.name[-1] in "13579":
+        if roles != ["all"] and (node.options["role"] not in roles or node.name[-1] in "13579"):
             return plain_command(node)
         # Naming the device makes its absence an error.
         node.options = {**_DEFAULTS, **node.options, "device": ["Vulkan0"], "gpu_layers": 999}
@@ -50,5 +51,7 @@ if __name__ == "__main__":
     os.environ["GGML_BACKEND_PATH"] = str(BACKEND)
     os.environ.setdefault("VK_ICD_FILENAMES", str(next(BACKEND.parent.glob("conda/share/vulkan/icd.d/lvp_icd.*"))))
     os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")  # llama.cpp passes over a software device unless it is named
+    # With 16-bit arithmetic, even an unsplit run of the tiny Gemmas differs from the CPU's by more than TOLERANCE.
+    os.environ["GGML_VK_DISABLE_F16"] = "1"
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

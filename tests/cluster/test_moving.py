@@ -3,6 +3,7 @@
 import pytest
 
 from kvrelay_chaos.rig import wait_until
+from kvrelay_chaos.tiny_models import FAMILIES
 from support import TOLERANCE, drift, fresh_prompt, read_tokens, reasons
 
 LONG = {"seed": 5, "max_tokens": 200, "ignore_eos": True, "logprobs": 8, "frequency_penalty": 0.2}
@@ -67,6 +68,24 @@ def test_every_family_moves(rig, tiny, family):
     assert drift(twins.model, prompt, there_and_back(twins, prompt)) < TOLERANCE
     status = twins.client.status()
     assert (status.moves, status.handoffs) == (2, 0)
+
+
+@pytest.mark.optin
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_fails_over_each_way(rig, tiny, family):
+    twins = Twins(rig, tiny(family))
+    for dying, heir in (twins.workers, twins.workers[::-1]):
+        prompt = fresh_prompt(300)
+        twins.client.drain(heir.name)
+        stream, *_ = twins.running(prompt)
+        twins.client.undrain(heir.name)
+        dying.kill()
+        answer = twins.result(stream)
+        trace = answer.trace
+        assert (reasons(answer), trace.decode_worker, trace.replayed >= 3) == (["decode_lost"], heir.name, True)
+        assert drift(twins.model, prompt, answer) < TOLERANCE
+        dying.restart()
+        twins.coordinator.wait_ready()
 
 
 @pytest.fixture(scope="module")
