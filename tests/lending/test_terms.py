@@ -1,6 +1,7 @@
 """Who gets a loan, and what the others are told."""
 
 import dataclasses
+import select
 import socket
 import threading
 from pathlib import Path
@@ -71,6 +72,19 @@ def test_certificates_of_another_authority_are_refused_on_either_side(dial, tmp_
     foreign = files_in(make_certs(tmp_path, "node") / "node")
     state, detail = refusal(dial, ca=foreign["ca"])
     assert (state, "its certificate is not accepted" in detail) == ("refused", True)
+    state, detail = refusal(dial, cert=foreign["cert"], key=foreign["key"])
+    assert (state, "certificates of one authority" in detail) == ("refused", True)
+
+
+def test_a_refused_certificate_is_named_when_the_lender_hangs_up_before_the_greeting(dial, tmp_path, monkeypatch):
+    def send_late(channel, **fields):
+        poller = select.poll()
+        poller.register(channel.socket, select.POLLRDHUP)
+        assert poller.poll(30_000)
+        send(channel, **fields)
+
+    foreign, send = files_in(make_certs(tmp_path, "node") / "node"), Channel.send_message
+    monkeypatch.setattr(Channel, "send_message", send_late)
     state, detail = refusal(dial, cert=foreign["cert"], key=foreign["key"])
     assert (state, "certificates of one authority" in detail) == ("refused", True)
 

@@ -3,7 +3,7 @@
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,14 +67,16 @@ def _greet(dial: Dial, stack: ExitStack, ticket: str = "") -> tuple[Channel, dic
                 context.load_cert_chain(dial.cert, dial.key)
             connection = context.wrap_socket(connection, server_hostname=dial.tls_name)
         channel = stack.enter_context(closing(Channel(connection)))
-        channel.send_message(
-            version=terms.VERSION,
-            engine=dial.engine_version,
-            token=dial.token,
-            worker=dial.worker_id,
-            timeout_s=dial.timeout_s,
-            ticket=ticket,
-        )
+        # A lender that refuses our certificate may have hung up already. Its reason is still there to be read.
+        with suppress(ConnectionError, ssl.SSLEOFError):
+            channel.send_message(
+                version=terms.VERSION,
+                engine=dial.engine_version,
+                token=dial.token,
+                worker=dial.worker_id,
+                timeout_s=dial.timeout_s,
+                ticket=ticket,
+            )
         welcome = channel.receive_message()
     except (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
         raise _HungUpError from None
