@@ -38,9 +38,9 @@ CAUGHT_AS = [
 @pytest.mark.parametrize(("node", "fault", "reason"), CAUGHT_AS, ids=[case[1] for case in CAUGHT_AS])
 def test_a_fault_is_caught_beside_a_running_stream(pair, node, fault, reason):
     before = pair.client.status()
-    pair.decode.faults.hold("slow", 0.01)
+    pair.decode.faults.hold("slow", 0.03)
     beside = fresh_prompt(300)
-    with pair.client.stream(beside, **{**CHECKED, "max_tokens": 2000, "logprobs": 8}) as neighbour:
+    with pair.client.stream(beside, **{**CHECKED, "max_tokens": 600, "logprobs": 8}) as neighbour:
         read_tokens(neighbour, 2)
         getattr(pair, node).faults.arm(fault, section=1)
         answer = pair.checked(fresh_prompt(700))

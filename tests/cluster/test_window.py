@@ -117,7 +117,7 @@ def test_settings_and_flat_memory(rig, tiny):
         if count > 1024:
             resident.append(worker.memory_info().rss)
     assert (count, delta.trace.attempts) == (5120, 1)
-    assert np.ptp(resident) < 2 << 20
+    assert max(resident) - resident[0] < 2 << 20  # it may shrink, as the worker returns unused memory
 
 
 @pytest.mark.parametrize("settings", [{}, {"rope_scaling": "yarn", "rope_scale": 4}], ids=["plain", "yarn"])

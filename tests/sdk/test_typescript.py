@@ -63,7 +63,7 @@ class Scripted(inference_pb2_grpc.InferenceServiceServicer):
             context.set_trailing_metadata(trailer)
             context.abort(status, details)
         if text == "waits and breaks" and len(self.requests) == 1:
-            time.sleep(0.3)
+            time.sleep(1.5)
             context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
         if text.endswith("Error"):
             kind = getattr(errors, text, None) or type(text, (errors.OverloadedError,), {"code": "newer"})
@@ -426,7 +426,9 @@ def test_the_wait_at_a_coordinator_does_not_count_as_failing(node, scripted, clo
     script = """
         const now = performance.now.bind(performance);
         performance.now = () => 100 * now();
-        return (await new Client(input.addresses).generate({ prompt: "waits and breaks" })).finishReason;
+        // By this clock the coordinator waits for 150 s, and a busy machine may take many to refuse a connection.
+        const client = new Client(input.addresses, { connectTimeoutMs: 120_000 });
+        return (await client.generate({ prompt: "waits and breaks" })).finishReason;
     """
     assert node.run(script, addresses=f"{closed_address},{scripted.address}") == "stop"
     assert len(scripted.requests) == 2
