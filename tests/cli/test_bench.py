@@ -98,6 +98,7 @@ def test_check_passes_a_sound_handoff_and_fails_a_wrong_page(pair):
     prompt = pair.client.tokenize(words(random.Random(0), 700))[:700]
     compared = compare_pairs(pair.client, pair.client.status().workers[::-1], prompt, 16)
     sound = next(compared)
+    pair.coordinator.wait_idle()  # or the fault could strike the page of the last answer, as it goes into the cache
     pair.prefill.faults.arm("zeroed_page")
     wrong = next(compared)
     assert (is_sound(sound, 0.005), wrong.sender, is_sound(wrong, 0.005)) == (True, "prefill-0", False), wrong

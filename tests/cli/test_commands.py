@@ -56,6 +56,7 @@ def test_generate_and_status(pair):
     assert trace["state_bytes"] > 0
     assert run(*args, KVRELAY_GRPC=address)[1] == expected.text + "\n"
 
+    pair.coordinator.wait_idle()
     workers = json.loads(run("status", "--grpc", address, "--json")[1])["workers"]
     facts = [(w["id"], w["address"], w["role"], w["healthy"], w["slots_busy"], w["resets"]) for w in workers]
     assert facts == [(n.name, n.address, n.options["role"], True, 0, 0) for n in (pair.prefill, pair.decode)]
@@ -138,7 +139,8 @@ def test_a_port_in_use_is_named(tiny):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_up_restarts_a_worker_and_leaves_no_process(tiny, number):
-    command = [KVRELAY, "up", "--model", tiny(), *FREE_PORTS]
+    # With --route auto, the prefill worker would answer if the new worker had measured itself as slower.
+    command = [KVRELAY, "up", "--model", tiny(), "--route", "remote", *FREE_PORTS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as up:
         try:
             address = up.stdout.readline().split("gRPC on ")[1].split(",")[0]

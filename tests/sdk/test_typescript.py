@@ -163,13 +163,17 @@ def test_every_way_to_cancel_frees_the_workers(run, pair):
     outcomes = run("""
         const endless = { prompt: "Hi", ignoreEos: true }, outcomes = {};
         const busy = async () => (await client.status()).workers.some((worker) => worker.slotsBusy);
+        async function until(held, complaint) {
+          const limit = Date.now() + 30_000;
+          while ((await busy()) !== held) if (Date.now() > limit) throw new Error(complaint);
+        }
         async function end(way, interrupt, { on = client, ...options } = {}) {
           const stream = on.stream({ ...endless, ...options });
           await stream.next();
-          if (!(await busy())) throw new Error("no slot was held");
+          await until(true, "no slot was held");
           const loop = await failure(async () => { for await (const _ of stream) if (interrupt(stream)) break; });
           outcomes[way] = [loop?.name, (await failure(() => stream.result())).name];
-          for (const limit = Date.now() + 30_000; await busy(); ) if (Date.now() > limit) throw new Error(way);
+          await until(false, way);
         }
         const controller = new AbortController(), late = new AbortController(), other = new Client(input.address);
         await end("break", () => true);
