@@ -3,7 +3,7 @@
 import json
 import socket
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import openai
@@ -74,3 +74,21 @@ def module_front(module_pair, front_of):
 @pytest.fixture
 def front(module_front, pair):
     return module_front
+
+
+@pytest.fixture
+def handing_off(pair):
+    """A stream that starts in the block gets its second token only once the coordinator has verified its handoff.
+
+    The tokens that come before that are passed on all at once.
+    """
+
+    @contextmanager
+    def block():
+        before = pair.client.status().handoffs
+        pair.decode.faults.hold("hang", True)
+        yield
+        pair.coordinator.wait_for(lambda status: status.handoffs > before, "the handoff")
+        pair.decode.faults.release("hang")
+
+    return block

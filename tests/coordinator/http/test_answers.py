@@ -210,10 +210,12 @@ def test_completion_logprobs_have_offsets_in_characters(front, pair):
     assert [offset for chunk in chunks for offset in chunk.choices[0].logprobs.text_offset] == whole.text_offset
 
 
-def test_characters_stream_whole_and_stop_strings_never_leak(front, pair):
+def test_characters_stream_whole_and_stop_strings_never_leak(front, pair, handing_off):
     pair.decode.faults.hold("slow", 0.003)  # so that tokens come one at a time
     script = {"regex": "é€😀\u2028EN-ENDtail", "stop": ["never", "END"]}
-    parts = [chunk.choices[0].text for chunk in front.complete(stream=True, **script)]
+    with handing_off():
+        stream = front.complete(stream=True, **script)
+    parts = [chunk.choices[0].text for chunk in stream]
     assert "".join(parts) == "é€😀\u2028EN-" == pair.client.generate("Hi", **script).text
     assert len(parts) > 1
     answer = front.chat(regex="oneENDtwo", stop="END")

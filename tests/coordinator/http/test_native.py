@@ -19,9 +19,13 @@ def post(front, path, **body):
     return response.json()
 
 
-def chunks(front, path, **body):
+def each_chunk(front, path, **body):
     with front.stream(body, path) as response:
-        return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+        yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+def chunks(front, path, **body):
+    return list(each_chunk(front, path, **body))
 
 
 def test_a_completion_is_the_answer_of_grpc_whole_and_streamed(front, pair):
@@ -133,7 +137,12 @@ def test_timings_with_every_token(front, pair):
         ("/v1/chat/completions", {"messages": [USER]}),
         ("/responses", {"input": "Hi", "prompt": None}),
     ):
-        told = chunks(front, path, **options, **body)
+        pair.decode.faults.hold("hang", True)  # tokens that come before the handoff is verified would share a chunk
+        told = []
+        for chunk in each_chunk(front, path, **options, **body):
+            told.append(chunk)
+            if "timings" in chunk:
+                pair.decode.faults.release("hang")
         counts = [chunk["timings"]["predicted_n"] for chunk in told if "timings" in chunk]
         assert (counts, counts[-1], counts[0] < 6) == (sorted(counts), 6, True)
         assert not any("prompt_progress" in chunk for chunk in told)
