@@ -343,6 +343,7 @@ def test_anthropics_client_lists_models_and_misses_routes(claude):
 def test_a_budget_outlives_a_worker_and_streams_end_in_errors_with_the_last(front, module_rig):
     client, options = front.coordinator.client, {"messages": [USER], "reasoning_budget": 60, "regex": "ok", **MONOTONE}
     expected = client.generate(**options)
+    front.coordinator.wait_idle()  # or its worker could still seem to be the busy one
     for worker in module_rig.workers:
         worker.faults.hold("slow", 0.02)
     with client.stream(**options) as stream:
