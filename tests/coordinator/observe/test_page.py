@@ -132,8 +132,13 @@ def test_links_troubles_and_a_silent_coordinator(page, watched):
     expect(page.locator(".link")).to_contain_text([f"mismatch{MARKUP}", f"unreachable{MARKUP}", "125 MB/s"])
     expect(page.locator(".worker h3").first).to_have_text(MARKUP)
     assert page.locator("main img").count() == 0
-    page.route("**/live/state", lambda route: route.abort(), times=1)
+
+    def silent(route):
+        route.abort()
+
+    page.route("**/live/state", silent)
     expect(page.locator("#health")).to_have_text("the coordinator does not answer")
+    page.unroute("**/live/state", silent)
     expect(page.locator("#health")).to_have_text("1 of 2 workers ready")
     page.unroute_all(behavior="wait")
 

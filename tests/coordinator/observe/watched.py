@@ -107,6 +107,7 @@ class Watched:
     def held_streams(self):
         """Streams are slow enough to be looked at."""
         self.pair.decode.faults.hold("slow", 0.02)
+        self.pair.decode.faults.hold("slow_tokens", 0.005)  # with drafts, one step may make 17 tokens
         yield
         self.pair.decode.faults.heal()
 
