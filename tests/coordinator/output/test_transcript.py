@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+import timeit
 
 import pytest
 from hypothesis import given, settings
@@ -270,9 +271,8 @@ def test_a_token_costs_no_more_late_in_a_long_answer(form, start, piece):
         transcript = Transcript(OutputFormat(tool_form=form, **THINK), ["END"], TOOLS, "seed")
         for text in (start, piece * length):
             transcript.feed(Token(piece=text.encode()), pb.Delta())
-        token, began = Token(piece=piece.encode()), time.process_time()
-        for _ in range(2000):
-            transcript.feed(token, pb.Delta())
-        return time.process_time() - began
+        token = Token(piece=piece.encode())
+        # Neither other threads nor a garbage collection count: timeit turns that off.
+        return timeit.timeit(lambda: transcript.feed(token, pb.Delta()), timer=time.thread_time, number=2000)
 
     assert cost_s(100_000) < 4 * cost_s(2000)
