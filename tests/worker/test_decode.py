@@ -34,7 +34,10 @@ def open_feed(worker, name):
 def test_a_steps_tokens_share_a_message_and_each_stream_keeps_its_order(worker, tiny):
     feed, prompts = open_feed(worker, b"one"), [fresh_prompt(30) for _ in range(3)]
     worker.node.faults.hold("slow", 0.005)
+    worker.node.faults.hold("hang", True)  # or the first answer could end before the last has begun
     leases = [worker.decode(prompt, max_tokens=40, feed=b"one", stream=at) for at, prompt in enumerate(prompts)]
+    wait_until(lambda: worker.status().slots_busy == 3, "the grants")
+    worker.node.faults.release("hang")
     events, tokens, widest = [[], [], []], [[], [], []], 0
     while sum(map(len, tokens)) < 120:
         message = next(feed)
@@ -122,10 +125,12 @@ def test_an_answers_pages_are_cached_while_it_runs(worker):
 
 def test_the_less_urgent_stream_is_preempted_and_parked(worker, tiny):
     prompt = fresh_prompt(440)
-    worker.node.faults.hold("slow", 0.005)
+    worker.node.faults.hold("slow", 0.05)  # after 80 tokens the pool would have no room to admit the other
     older = worker.decode(prompt, {"priority": 1})
     older.read_tokens(1)
     urgent = worker.decode(fresh_prompt(440), max_tokens=200)
+    urgent.until("grant")
+    worker.node.faults.release("slow")
     while not (event := next(older.call)).HasField("fault"):
         older.tokens += event.tokens.tokens
     assert event.fault.reason == "preempted"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay_chaos.rig import Rig, wait_until
+from kvrelay_chaos.rig import Rig, leaks, wait_until
 from kvrelay_chaos.tiny_models import FAMILIES, N_VOCAB
 from support import CHECKED, TOLERANCE, Pair, drift, fresh_prompt, other_than, reasons, worker_status
 
@@ -25,7 +25,11 @@ class Site:
     def ask(self, route, prompt, **options):
         pair = self.pair if route == "remote" else self.local
         answer = pair.checked(prompt, **options)
-        self.pair.coordinator.wait_idle()  # by then the index has the news
+        # To a coordinator that had no part in the request, the cluster also looks idle before it has heard of it.
+        evaluated = pair.coordinator.wait_idle().workers[-1].evaluated_tokens
+        self.pair.coordinator.wait_for(
+            lambda status: status.workers[-1].evaluated_tokens >= evaluated and not leaks(status), "the index's news"
+        )
         trace = answer.trace
         assert (trace.route, trace.attempts) == (route, 1)
         assert trace.cached_tokens + trace.prefill_evaluated + trace.decode_evaluated == len(prompt)

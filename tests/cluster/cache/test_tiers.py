@@ -185,7 +185,7 @@ def test_a_bad_file_is_a_miss(rig, tiny, tmp_path):
         assert (answer.trace.cached_tokens, reasons(answer)) == ((0, ["cache_damaged"]) if found_late else (256, []))
         assert pair.checked(prompt, cache_salt=kind).trace.cached_tokens == 700
     assert (folder / "notes.txt").exists()
-    assert not list(folder.glob(f"*{files.UNFINISHED_SUFFIX}"))
+    wait_until(lambda: not list(folder.glob(f"*{files.UNFINISHED_SUFFIX}")), "no file to be unfinished")
 
 
 def test_another_models_files_are_a_miss(rig, tiny, tmp_path):

@@ -66,19 +66,21 @@ def test_a_new_question_encodes_nothing_and_another_image_never_matches(pair):
 
 
 def test_a_stream_fails_over_without_encoding_again(pair):
-    pair.decode.faults.hold("slow", 0.01)
+    pair.decode.faults.hold("slow_tokens", 0.04)  # by the token, since drafts leave few steps
     parts = ("c" * 240, saved(noise()), "Go on.")
     stream = pair.client.stream(messages=asking(*parts), **{**CHECKED, "max_tokens": 80, "repeat_penalty": 1.2})
     read_tokens(stream, 5)
     pair.decode.faults.arm("step_fails")
+    pair.decode.faults.release("slow_tokens")
     answer = stream.result()
     assert (reasons(answer), answer.trace.images_encoded, answer.trace.decode_evaluated) == (["engine_failed"], 1, 0)
     check(pair, parts, answer)
 
 
 def test_without_a_handoff_the_worker_with_the_projector_answers(pair):
-    client = pair.rig.coordinator(route="local").client
-    trace = ask(pair, saved(noise()), "Who reads this?", client=client)
+    coordinator = pair.rig.coordinator(route="local")
+    coordinator.wait_ready()
+    trace = ask(pair, saved(noise()), "Who reads this?", client=coordinator.client)
     assert (trace.decode_worker, trace.route_reason, trace.images_encoded) == ("prefill-0", "only_reader", 1)
 
 

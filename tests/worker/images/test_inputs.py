@@ -9,7 +9,7 @@ import zlib
 import httpx
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
@@ -211,6 +211,7 @@ def test_a_text_model_refuses_images_except_in_a_tools_result(rig, tiny):
     assert client.generate(messages=after_a_screenshot(PICTURE), max_tokens=1).tokens
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(1, 6)), max_size=8))
 def test_cuts(runs):
     tokens, positions, tiles = [], {0: 0}, []

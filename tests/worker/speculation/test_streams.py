@@ -79,6 +79,7 @@ def test_streams_draft_together(pair):
 def test_the_next_turn_and_an_edit_go_on_from_the_cache(pair):
     prompt = fresh_prompt(600)
     first = pair.checked(prompt, **{**LONG, **pair.options})
+    pair.coordinator.wait_idle()  # by then the answer is cached, and the index has the news
     # The cached answer ends where drafts were taken back.
     turn = pair.checked([*prompt, *first.tokens, *fresh_prompt(20)], **pair.options)
     assert (turn.trace.cached_tokens, turn.trace.prefill_evaluated, reasons(turn)) == (689, 21, [])
@@ -88,12 +89,13 @@ def test_the_next_turn_and_an_edit_go_on_from_the_cache(pair):
 
 
 def test_a_stream_fails_over(pair):
-    pair.decode.faults.hold("slow", 0.01)
+    pair.decode.faults.hold("slow_tokens", 0.025)  # by the token, since drafts leave few steps
     prompt = fresh_prompt(300)
     stream = pair.client.stream(prompt, **{**LONG, **pair.options})
     read_tokens(stream, 10)
     pair.decode.faults.arm("clear_fails")
     pair.decode.faults.arm("step_fails")
+    pair.decode.faults.release("slow_tokens")
     answer = stream.result()
     assert (reasons(answer), len(answer.tokens)) == (["engine_failed"], 90)
     assert drift(pair.model, prompt, answer) < TOLERANCE
