@@ -217,11 +217,13 @@ def test_status_names_each_link_that_does_not_work(rig, tiny):
 
 def test_drain_empties_a_worker_and_its_streams_go_on(rig, tiny):
     nodes = {node.name: node for node in (rig.worker(tiny(), "decode"), rig.worker(tiny(), "decode"))}
-    pair = Pair(tiny(), *nodes.values(), rig.coordinator())
+    # Under `auto`, the stream could leave before the drain, for the worker that has yet to find itself slow.
+    pair = Pair(tiny(), *nodes.values(), rig.coordinator(route="local"))
     pair.coordinator.wait_ready()
     via = ["--grpc", pair.coordinator.address]
 
     def drain_mid_stream(*flags):
+        pair.coordinator.wait_idle()
         for node in nodes.values():
             node.faults.hold("slow", 0.05)
         with pair.client.stream(prompt := fresh_prompt(50), **{**CHECKED, "max_tokens": 40}) as stream:
