@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 import anthropic
 import httpx
 import openai
-import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -19,6 +18,7 @@ from coordinator.observe.watched import Scrape, bearer
 from hosting import HostNode, put
 from kvrelay import Client, ModelLoadError, ModelNotFoundError, PermissionDeniedError
 from kvrelay_chaos.rig import wait_until
+from kvrelay_common.network import split_address
 from support import CHECKED, TOLERANCE, drift, fresh_prompt, read_tokens, reasons
 from tools import program
 
@@ -42,7 +42,7 @@ class Cluster:
         )
         flags = {"cluster_token": TOKEN, "threads": 1, "ctx": 4096, "worker_port": 0}
         self.hosts = [stack.enter_context(HostNode(rig.folder, self.folder, f"host-{n}", **flags)) for n in range(2)]
-        flags = {"cluster_token": TOKEN, "http": "127.0.0.1:0", "keys": keys, "worker_wait": 0.3, "worker_timeout": 60}
+        flags = {"cluster_token": TOKEN, "http": "127.0.0.1:0", "keys": keys, "worker_wait": 1, "worker_timeout": 60}
         addresses = [host.address for host in self.hosts]
         self.coordinators = [rig.coordinator(addresses, **flags), rig.coordinator(addresses[::-1], **flags)]
         self.coordinator, self.client = self.coordinators[0], self.coordinators[0].client
@@ -243,16 +243,19 @@ def test_a_dying_hosts_stream_goes_on_where_the_model_can_be_loaded(cluster):
         if held and progress.phase == "loading":
             held.pop().thaw()
 
+    # Nothing holds the stream back, so its worker is found before it begins.
+    cluster.client.generate("Hi", model="a", max_tokens=1)
+    status = cluster.client.status()
+    (dying,) = (host for host in status.hosts if host.models)
+    node = next(host for host in cluster.hosts if host.name == dying.id)
+    worker = node.listener_on(split_address(status.workers[0].address)[1])
     prompt, heard, held = fresh_prompt(20), [], []
     stream = cluster.client.stream(
         prompt, model="a", on_progress=hear, **{**CHECKED, "max_tokens": 1500, "logprobs": 2}
     )
     read_tokens(stream, 1)
+    worker.suspend()  # or it may see its host go, and hand the stream back in the moment before it is killed
     heard.clear()
-    (dying,) = (host for host in cluster.client.status().hosts if host.models)
-    node = next(host for host in cluster.hosts if host.name == dying.id)
-    for worker in psutil.Process(node.child.process.pid).children():
-        worker.suspend()  # or it may see its host go, and hand the stream back in the moment before it is killed
     # A tiny model could load between two reports, so the other host waits for the first.
     held += (host for host in cluster.hosts if host is not node)
     held[0].freeze()
