@@ -43,7 +43,7 @@ def test_every_path_gives_the_same_bits(rig, tiny, tmp_path, kind):
     crowd = [fresh_prompt(90), fresh_prompt(300), prompt, fresh_prompt(500), fresh_prompt(20)]
     same(local.client.generate(crowd, cache_salt="crowd", **OPTIONS).choices[2])
 
-    decode.faults.hold("slow", 0.02)
+    decode.faults.hold("slow", 0.04)
     stream = remote.client.stream(prompt, cache_salt="failover", **OPTIONS)
     read_tokens(stream, 10)
     decode.kill()

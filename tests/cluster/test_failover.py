@@ -37,7 +37,11 @@ class Cluster:
 
     def slow_down(self):
         for worker in self.workers:
-            worker.faults.hold("slow", 0.01)
+            worker.faults.hold("slow", 0.04)
+
+    def speed_up(self):
+        for worker in self.workers:
+            worker.faults.release("slow")
 
     def busy_decoder(self):
         status = self.coordinator.wait_for(lambda status: any(w.slots_busy for w in status.workers[1:]), "a stream")
@@ -81,6 +85,7 @@ def interrupted(cluster, request, blow, after_tokens=10):
     stream = cluster.client.stream(**request)
     read_tokens(stream, after_tokens)
     blow(cluster.busy_decoder())
+    cluster.speed_up()
     answer = stream.result()
     assert content(answer) == content(calm)
     return answer
@@ -169,6 +174,7 @@ def test_the_sdk_resumes_through_another_coordinator(cluster, module_rig, style)
             for _ in range(22):
                 await anext(stream)
             doomed.kill()
+            cluster.speed_up()
             return await stream.result()
 
     if style == "async":
@@ -178,6 +184,7 @@ def test_the_sdk_resumes_through_another_coordinator(cluster, module_rig, style)
             stream = client.stream(**request)
             read_tokens(stream, 22)
             doomed.kill()
+            cluster.speed_up()
             answer = stream.result()
     assert sum(choice.trace.replayed for choice in answer.choices) > 0
     assert content(answer) == content(cluster.client.generate(**request, seed=answer.started.seed))
@@ -190,7 +197,7 @@ def test_workers_free_the_slots_of_a_frozen_coordinator(cluster, module_rig):
     with frozen.client.stream(fresh_prompt(10), ignore_eos=True) as stream:
         read_tokens(stream, 1)
         frozen.freeze()
-        cluster.coordinator.wait_idle(20)  # the answer alone would take 40 s
+        cluster.coordinator.wait_idle(20)  # the answer alone would take minutes
     frozen.kill()
 
 

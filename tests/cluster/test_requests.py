@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import kvrelay
 from kvrelay_chaos.tiny_models import BOS, EOS, N_VOCAB
-from support import CHECKED, fresh_prompt, read_tokens, text_tokens, unsplit_logprobs, worker_status
+from support import CHECKED, fresh_prompt, read_tokens, text_tokens, unsplit_logprobs
 
 ENDLESS = {"temperature": 0, "ignore_eos": True}
 
@@ -94,18 +94,20 @@ def test_an_over_long_prompt_gives_both_numbers(pair):
 
 def test_a_client_leaves_during_prefill(pair):
     pair.prefill.faults.hold("slow", 0.3)
-    before = worker_status(pair.coordinator, pair.prefill).evaluated_tokens
 
     def leave(progress):
         if progress.done_tokens >= 256:
+            pair.prefill.faults.hold("hang", True)
             stream.cancel()
 
     stream = pair.client.stream(fresh_prompt(4000), on_progress=leave, cache_salt="left")
     with pytest.raises(kvrelay.CancelledError):
         stream.result()
-    pair.coordinator.wait_idle()
+    # The call ends while the engine is held in a step, and before it counts as stuck.
+    status = pair.coordinator.wait_for(lambda s: s.workers[0].healthy and not s.workers[0].open_calls, "the call's end")
+    pair.prefill.faults.heal()
     # The step that was under way, and no other.
-    assert worker_status(pair.coordinator, pair.prefill).evaluated_tokens - before <= 512
+    assert pair.coordinator.wait_idle().workers[0].evaluated_tokens - status.workers[0].evaluated_tokens <= 256
 
 
 def test_a_client_leaves_during_the_restore(pair):

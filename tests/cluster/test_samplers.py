@@ -3,6 +3,8 @@
 The worker is exact, so answers must be equal.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import grpc
 import pytest
 
@@ -30,7 +32,7 @@ SAMPLERS = {
 
 class Site:
     def __init__(self, rig, model):
-        self.worker = rig.worker(model, "both", exact=True, slots=len(SAMPLERS), ctx=4096)
+        self.worker = rig.worker(model, "both", exact=True, slots=len(SAMPLERS), ctx=4096, hang_timeout=60)
         self.coordinator = rig.coordinator()
         self.client = self.coordinator.client
         self.coordinator.wait_ready()
@@ -49,9 +51,17 @@ def failed_over(site):
     """An answer for each sampler. One death of their worker has interrupted them all."""
     site.worker.faults.hold("slow", 0.01)
     streams = {name: site.client.stream(PROMPT, **{**BASE, **options}) for name, options in SAMPLERS.items()}
-    for count in (1, 9):
-        for stream in streams.values():
-            read_tokens(stream, count)
+    # They begin together, or the first could end before the last has its tokens.
+    site.worker.faults.hold("hang", True)
+    before = site.client.status().requests
+    with ThreadPoolExecutor(len(streams)) as pool:
+        reads = [pool.submit(read_tokens, stream, 10) for stream in streams.values()]
+        try:
+            site.coordinator.wait_for(lambda status: status.requests == before + len(streams), "every stream")
+        finally:
+            site.worker.faults.release("hang")
+        for read in reads:
+            read.result()
     site.worker.kill()
     site.worker.faults.heal()
     site.worker.start()

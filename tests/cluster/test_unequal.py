@@ -32,6 +32,7 @@ def test_a_group_hands_off_and_keeps_its_caches_apart(rig, tiny, tmp_path, famil
     nodes = rig.worker(other, "prefill", state_group="g", alias="q8"), rig.worker(model, "decode", state_group="g")
     pair, local = Pair(model, *nodes, rig.coordinator(route="remote")), rig.coordinator(route="local")
     assert pair.coordinator.wait_ready().mismatches == []
+    local.wait_ready()
     prompt = fresh_prompt(600)
     answer = pair.client.generate(prompt, **CHECKED)
     trace = answer.trace

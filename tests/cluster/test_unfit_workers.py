@@ -28,7 +28,7 @@ def test_changed_weights_release_no_token_and_are_loaded_afresh(rig, tiny, tmp_p
     client, prompt = coordinator.client, fresh_prompt(300)
 
     def interrupted(blow):
-        worker.faults.hold("slow", 0.01)
+        worker.faults.hold("slow", 0.03)
         stream = client.stream(prompt, **LONG)
         read_tokens(stream, 5)
         blow()
@@ -88,7 +88,7 @@ def test_an_engine_that_fails_proves_itself_or_is_rebuilt_or_exits(rig, tiny):
     coordinator.wait_ready()
 
     def interrupted(blow):
-        worker.faults.hold("slow", 0.01)
+        worker.faults.hold("slow", 0.03)
         stream = coordinator.client.stream(prompt := fresh_prompt(20), **LONG)
         read_tokens(stream, 5)
         blow()
@@ -132,11 +132,12 @@ def test_no_neighbour_goes_on_when_the_test_prompt_fails_after_a_rebuild(rig, ti
 
 def test_a_reset_that_waits_for_an_engine_which_is_given_up_is_refused(rig, tiny, tmp_path):
     path = shutil.copy(tiny(), tmp_path / "model.gguf")
-    worker = Worker(rig.worker(path, "both", ctx=1024, hang_timeout=60))
+    worker = Worker(rig.worker(path, "both", ctx=1024, hang_timeout=0.4))
     worker.node.faults.hold("hang", True)
     call = worker.decode(fresh_prompt(20))
     lease = call.until("grant").lease
-    wait_until(lambda: worker.status().slots_busy, "a busy slot")
+    # A slot is busy before its first step begins, and until then the engine would still carry out a reset.
+    wait_until(lambda: worker.status().state == "stuck", "the step to hang")
     reset = worker.stub.ResetSlot.future(wpb.ResetSlotRequest(lease=lease))
     worker.status()  # on the same connection, so the reset has arrived
     os.truncate(path, 0)

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import psutil
 import pytest
 
@@ -60,11 +59,13 @@ def test_a_long_prompt_keeps_its_ends(pair):
 def test_a_resumed_stream_still_says_what_was_dropped(rig, tiny):
     worker = rig.worker(tiny(), "both")
     doomed, other = rig.coordinator(), rig.coordinator()
-    worker.faults.hold("slow", 0.01)
+    doomed.wait_ready()
+    worker.faults.hold("slow", 0.04)
     with Client([doomed.address, other.address]) as client:
         stream = client.stream(fresh_prompt(500), **{**WINDOW, "max_tokens": 100})
         read_tokens(stream, 5)
         doomed.kill()
+        worker.faults.heal()
         answer = stream.result()
     assert (len(answer.tokens), answer.trace.dropped_tokens, other.client.status().requests) == (100, 500 - SIZE, 1)
 
@@ -72,7 +73,10 @@ def test_a_resumed_stream_still_says_what_was_dropped(rig, tiny):
 def test_a_failover_rebuilds_the_window(pair):
     pair.decode.faults.hold("slow", 0.004)
     prompt = fresh_prompt(50)
-    stream = pair.client.stream(prompt, **{**WINDOW, "max_tokens": 250, "temperature": 1, "logprobs": 20})
+    # This token occurs nowhere else, so the rebuilt window shares no more than the kept tokens with the cached prompt.
+    prompt[KEEP] = tiny_models.BOS
+    options = {"max_tokens": 250, "temperature": 1, "logprobs": 20, "logit_bias": {tiny_models.BOS: -100}}
+    stream = pair.client.stream(prompt, **{**WINDOW, **options})
     read_tokens(stream, 30)
     pair.decode.faults.arm("step_fails")
     answer = stream.result()
