@@ -3,11 +3,13 @@
 import itertools
 import secrets
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay import Client, Completion, InvalidRequestError, WorkerStatus
+from kvrelay_common.limits import HEARTBEAT_S
 
 TOP_TOKENS = 10
 # One side's likeliest tokens are looked up among this many of the other's.
@@ -47,6 +49,16 @@ def _drifts(own: Completion, other: Completion) -> list[float]:
     return drifts
 
 
+def _link_speed(client: Client, pair: Pair, wait_s: float) -> float | None:
+    """The speed that the sender has measured. Its report may come up to a heartbeat after the answer."""
+    deadline_s = time.monotonic() + wait_s
+    while True:
+        speeds = {(link.sender, link.receiver): link.bytes_per_s for link in client.status().links}
+        if (speed := speeds.get((pair.sender, pair.receiver))) or time.monotonic() >= deadline_s:
+            return speed or None
+        time.sleep(HEARTBEAT_S / 10)
+
+
 def compare_pairs(
     client: Client, workers: Sequence[WorkerStatus], prompt: list[int], max_tokens: int
 ) -> Iterator[Pair]:
@@ -67,7 +79,7 @@ def compare_pairs(
         baseline = own[receiver.id]
         pair = Pair(sender.id, receiver.id, sender.fingerprint["weights"] != receiver.fingerprint["weights"])
         pair.alone_drift = statistics.fmean(_drifts(baseline, own[sender.id]))
-        for _ in range(_HANDOFFS):
+        for number in range(1, _HANDOFFS + 1):
             try:
                 answer = run(receiver, sender.id, grammar=same)
             except InvalidRequestError as error:
@@ -83,8 +95,7 @@ def compare_pairs(
             pair.max_drift = max(*drifts, pair.max_drift or 0.0)
             tops = zip(baseline.logprobs, answer.logprobs, strict=True)
             pair.same_top_token = statistics.fmean(a.top[0].token == b.top[0].token for a, b in tops)
-            links = (link for link in client.status().links if (link.sender, link.receiver) == (sender.id, receiver.id))
-            pair.link_bytes_per_s = next((link.bytes_per_s for link in links), 0.0) or None
+            pair.link_bytes_per_s = _link_speed(client, pair, wait_s=HEARTBEAT_S if number == _HANDOFFS else 0.0)
             if pair.link_bytes_per_s:
                 break
         yield pair
