@@ -81,7 +81,8 @@ class Coordinators:
 
     def unavailable(self, details: str) -> UnavailableError:
         # A server that wants TLS, or a certificate, just hangs up.
-        hung_up = any(words in details.lower() for words in ("socket closed", "reset by peer", "end of tcp stream"))
+        signs = ("socket closed", "reset by peer", "end of tcp stream", "broken pipe")
+        hung_up = any(words in details.lower() for words in signs)
         hint = f" (does it need {'a client certificate' if self.tls else 'TLS'}?)" if hung_up else ""
         return UnavailableError(f"no coordinator answers at {', '.join(self.names)}: {details}{hint}")
 

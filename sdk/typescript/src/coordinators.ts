@@ -75,7 +75,7 @@ export class Coordinators {
   unavailable(details: string): UnavailableError {
     const cause = details.replace(/\.? Resolution note: $/, "");
     // A server that wants TLS, or a certificate, just hangs up.
-    const hungUp = /Failed to connect \(|ECONNRESET/.test(cause);
+    const hungUp = /Failed to connect \(|ECONNRESET|EPIPE|Socket closed|Connection closed before/.test(cause);
     const hint = hungUp ? ` (does it need ${this.#usesTls ? "a client certificate" : "TLS"}?)` : "";
     return new UnavailableError(`no coordinator answers at ${this.addresses.join(", ")}: ${cause}${hint}`);
   }
