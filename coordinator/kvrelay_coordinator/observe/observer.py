@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 MAX_REQUESTS = 100
 # An event loop's timers may fire this much early.
 _TIMER_SLACK_S = 0.005
-# A client gives up before its deadline has passed here, by the request's time on the way and by what gRPC rounds up.
-_DEADLINE_SLACK_S, _DEADLINE_ROUNDING = 0.05, 0.01
+# A client gives up before its deadline has passed here: by the request's time on the way and before a busy coordinator
+# reads it, and by what gRPC rounds up.
+_DEADLINE_SLACK_S, _DEADLINE_ROUNDING = 0.25, 0.01
 # How the fronts learn that their client has gone.
 _CLIENT_LEFT = (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.InternalError)
 
