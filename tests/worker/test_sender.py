@@ -56,6 +56,18 @@ def test_auto_compresses_on_slow_links_only(bytes_per_s, compresses):
     assert (meter.should_compress("on"), meter.should_compress("off")) == (True, False)
 
 
+def test_two_stalls_do_not_make_a_link_of_small_sections_slow_for_good():
+    meter = LinkMeter()
+    meter.correct(64_000, 0.002)
+    for _ in range(2):
+        assert meter.bytes_per_s is None
+        meter.record(64_000, 64_000, 0.2, compressed=False)
+    meter.correct(64_000, 0.4)
+    assert meter.bytes_per_s == 320_000
+    meter.correct(64_000, 0.002)
+    assert meter.bytes_per_s == 32e6
+
+
 def test_auto_gives_up_on_state_that_does_not_shrink():
     meter = LinkMeter()
     for _ in range(20):

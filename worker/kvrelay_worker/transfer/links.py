@@ -46,6 +46,11 @@ class LinkMeter:
         if compressed:
             self._saving += _SMOOTHING * (1 - wire_bytes / raw_bytes - self._saving)
 
+    def correct(self, wire_bytes: int, round_trip_s: float) -> None:
+        """Takes the least speed that a section has proved. Of small sections `record` sees only those that stalled."""
+        if self.bytes_per_s and 0 < round_trip_s < wire_bytes / self.bytes_per_s:
+            self._speeds.append(wire_bytes / round_trip_s)
+
     def seconds_for(self, state_bytes: int) -> float:
         return state_bytes / (self.bytes_per_s or ASSUMED_LINK_BYTES_PER_S)
 

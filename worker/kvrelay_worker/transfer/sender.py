@@ -116,6 +116,7 @@ class Sender:
                 if not response.ack.stalled_s:
                     seconds = now_s - max(sent.started_s, last_ack_s)
                     self._link.meter.record(sent.raw_bytes, sent.wire_bytes, seconds, compressed=sent.compressed)
+                    self._link.meter.correct(sent.wire_bytes, now_s - sent.started_s)
                 last_ack_s = now_s
                 if self._segments and sent.segment:
                     self._segments.give_back(sent.segment)
