@@ -62,11 +62,13 @@ class Cache:
 
     @property
     def ram_bytes(self) -> int:
-        return self._ram.used_bytes + self._staged_bytes
+        with self._lock:  # `put` goes over the limit before it evicts
+            return self._ram.used_bytes + self._staged_bytes
 
     @property
     def disk_bytes(self) -> int:
-        return self._disk.tree.used_bytes if self._disk else 0
+        with self._lock:
+            return self._disk.tree.used_bytes if self._disk else 0
 
     def match(self, chain: Chain, n_tokens: int, reuse: Reuse) -> Hit:
         """The longest state for the first `n_tokens`, which then counts as used."""
