@@ -19,6 +19,8 @@ _OWN_KERNEL_TOKENS = 8
 # A CPU compiles nothing, so there a shape is left out if it would take longer than this.
 _MOST_CPU_SHAPE_S = 0.05
 _TIMED_STEPS = 3
+# On a busy machine, a time this short may be mostly a wait for a core.
+_STALL_S = 0.1
 
 
 def _sizes(most: int) -> Iterator[int]:
@@ -50,6 +52,8 @@ def warm_up(engine: Engine) -> FirstTimes:
     _chunk_s(engine, 1)  # the first pass reads the weights from disk
     step_s = min(_chunk_s(engine, 1) for _ in range(_TIMED_STEPS))
     chunk_s = _chunk_s(engine, EFFICIENT_CHUNK)
+    if chunk_s < _STALL_S:
+        chunk_s = min(chunk_s, _chunk_s(engine, EFFICIENT_CHUNK))
 
     def is_worth_running(count: int) -> bool:
         return on_gpu or step_s + count * chunk_s / EFFICIENT_CHUNK <= _MOST_CPU_SHAPE_S
