@@ -28,8 +28,10 @@ from kvrelay_coordinator.requests.lease import Lease
 from kvrelay_coordinator.requests.mover import Mover
 from kvrelay_coordinator.requests.prefill_call import call_prefill
 
-# The reasons for which a sound attempt is ended, and how long it waits for its slot to be free before a first token.
-_INTERRUPTIONS, _INTERRUPTED_CLOSE_S = (Reason.REBALANCED, Reason.PREEMPTED), 0.02
+# The reasons for which a sound attempt is ended.
+_INTERRUPTIONS = (Reason.REBALANCED, Reason.PREEMPTED)
+# How long it then waits for its slot to be free before a first token, and how long if a transfer is under way.
+_INTERRUPTED_CLOSE_S, _TRANSFER_CLOSE_S = 0.02, 0.1
 _PARKED = Fault(Reason.PREEMPTED, "it made way for other work")
 _SLOW_READER = Fault(Reason.SLOW_READER, "the client has stopped reading")
 
@@ -70,7 +72,7 @@ class Driver:
             self._drop_mover()
             if abort and abort.phase is not Phase.DECODING and abort.fault.reason in _INTERRUPTIONS:
                 # The lease ends first, or the broken transfer would poison it. Its worker may be deep in a step.
-                await self._lease.close(_INTERRUPTED_CLOSE_S)
+                await self._lease.close(_TRANSFER_CLOSE_S if abort.phase is Phase.HANDING_OFF else _INTERRUPTED_CLOSE_S)
                 return abort
             await cancel(*self._tasks)
             if abort and abort.needs_reset:
