@@ -155,8 +155,8 @@ def test_the_prefill_worker_is_lost_in_mid_prompt(cluster, blow):
 
 
 def test_a_slow_live_prefill_is_not_cut_short(cluster):
-    cluster.prefill.faults.hold("slow", 0.6)  # in all, twice as long as a worker may be silent
-    trace = cluster.client.generate(fresh_prompt(1700), **SAMPLED).trace
+    cluster.prefill.faults.hold("slow", 0.35)  # in all, twice as long as a worker may be silent
+    trace = cluster.client.generate(fresh_prompt(3000), **SAMPLED).trace
     assert (trace.route, trace.attempts) == ("remote", 1)
 
 
