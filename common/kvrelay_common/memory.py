@@ -11,7 +11,9 @@ from typing import NoReturn
 
 # A block of this size goes back to the system as soon as it is freed. A frame of state is smaller.
 LARGE_BLOCK_BYTES = 2 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# By default each thread may get a heap, and malloc_trim leaves the free end of all but the first.
+_HEAPS = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _TIDY_EVERY_S = 30.0
 # Collecting stops every thread, for a time that follows the count of objects.
 _MOST_COLLECTING_SHARE = 0.001
@@ -20,11 +22,12 @@ _libc = ctypes.CDLL(None)
 
 
 def keep_freed_memory(n_bytes: int) -> None:
-    """Has each of malloc's heaps keep that much for reuse, but no large block.
+    """Has each of malloc's heaps keep that much for reuse, but no large block. Call it before threads start.
 
     By itself malloc returns a frame's memory after each frame, until a large block is freed; then it keeps both.
     """
     if mallopt := getattr(_libc, "mallopt", None):
+        mallopt(_M_ARENA_MAX, _HEAPS)
         mallopt(_M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
         mallopt(_M_TRIM_THRESHOLD, n_bytes)
 
