@@ -75,7 +75,8 @@ async def _break_engine(cluster: Cluster, rng: random.Random) -> Blow:
     worker = rng.choice(cluster.decode)
     worker.faults.hold("broken", "until_rebuilt")
     await asyncio.sleep(1.0)
-    landed = not worker.faults.held("broken")  # if not, it strikes at the worker's next step
+    landed = not worker.faults.held("broken")
+    worker.faults.release("broken")  # or it could strike later, together with a state fault
     return Blow(worker.name, landed)
 
 
