@@ -50,10 +50,16 @@ class _Json(logging.Formatter):
 FORMATS = {"text": _Text, "json": _Json}
 
 
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
+    """False for gRPC's error at a caller that left just as its call ended. It is silent if it hears of that first."""
+    return not str(record.msg).startswith("ExecuteBatchError raised in core")
+
+
 def start_logging(level: str, node: str, log_format: str = "text") -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(FORMATS[log_format](node))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
     logging.captureWarnings(True)
     set_level(level)
 
