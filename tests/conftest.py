@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import socket
 
 import pytest
 
@@ -22,6 +23,14 @@ def tiny(tmp_path_factory):
         return tiny_models.write(tmp_path_factory.mktemp("model") / f"{family}.gguf", family, **options)
 
     return path
+
+
+@pytest.fixture
+def closed_address():
+    """It refuses connections, and keeps its port from every server."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{unused.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Bad state is caught, the client still gets the right answer, and nobody else is harmed."""
 
 import queue
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -211,9 +210,6 @@ def test_unequal_workers_never_exchange_state(rig, tiny, part):
     lease.close()
 
 
-def test_a_wrong_advertised_address_falls_back_by_name(rig, tiny):
-    with socket.socket() as closed:  # it refuses connections, and keeps its port from every server
-        closed.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{closed.getsockname()[1]}"
-        answer = Pair.start(rig, tiny(), decode={"advertise": address}).checked(fresh_prompt(300))
+def test_a_wrong_advertised_address_falls_back_by_name(rig, tiny, closed_address):
+    answer = Pair.start(rig, tiny(), decode={"advertise": closed_address}).checked(fresh_prompt(300))
     assert (answer.trace.route, answer.trace.fallback_reason) == ("local", "link_failed")

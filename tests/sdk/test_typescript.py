@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -93,13 +92,6 @@ def scripted():
     server.start()
     yield service
     server.stop(0).wait()
-
-
-@pytest.fixture
-def closed_address():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{unused.getsockname()[1]}"
 
 
 def test_a_stream_is_the_answer_that_python_gets(run, pair):

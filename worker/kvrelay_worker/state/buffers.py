@@ -13,8 +13,6 @@ import numpy as np
 from kvrelay_common.memory import LARGE_BLOCK_BYTES
 from kvrelay_worker.engine.context import Blob
 
-# malloc keeps smaller blocks by itself.
-_MIN_POOLED_BYTES = LARGE_BLOCK_BYTES
 _MAX_SPARE_BYTES = 256 << 20
 
 
@@ -30,7 +28,7 @@ class Buffers:
 
     def take(self, n_bytes: int) -> Blob:
         """An array of that length, which may still hold another section's bytes."""
-        if n_bytes < _MIN_POOLED_BYTES:
+        if n_bytes < LARGE_BLOCK_BYTES:  # malloc keeps those by itself
             return np.empty(n_bytes, np.uint8)
         with self._lock:
             fitting = next((memory for memory in list(self._spare) if len(memory) == n_bytes), None)
@@ -48,7 +46,7 @@ class Buffers:
     def _prepare(self, n_bytes: int) -> None:
         with self._lock:
             is_missing = all(len(memory) != n_bytes for memory in list(self._spare))
-        if is_missing and _MIN_POOLED_BYTES <= n_bytes <= self._max_spare_bytes:
+        if is_missing and LARGE_BLOCK_BYTES <= n_bytes <= self._max_spare_bytes:
             self._keep(np.ones(n_bytes, np.uint8))  # zeros would be left untouched
 
     def _keep(self, memory: Blob) -> None:

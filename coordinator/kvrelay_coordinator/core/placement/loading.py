@@ -156,8 +156,8 @@ class Loader:
             for view in self._workers_on(host, model):
                 is_held = view.weights in need.weights
                 if view.retiring:
-                    is_spare = view.weights in running_weights and not view.claims
-                    is_kept = is_held and view.weights not in open_weights and not is_spare
+                    runs_elsewhere = view.weights in running_weights and not view.claims
+                    is_kept = is_held and view.weights not in open_weights and not runs_elsewhere
                 else:
                     is_kept = bool(view.claims) or not is_running
                 if is_kept:
