@@ -189,8 +189,8 @@ class Choice(Job):
         self._transcript.finish(delta)
         called = self._transcript.called_tools and reason == pb.FINISH_REASON_STOP
         delta.finish_reason = pb.FINISH_REASON_TOOL_CALLS if called else reason
+        self.pacer.flush()  # first, so that the trace's time covers the last delivery
         delta.trace.CopyFrom(self.tracer.finished(time.monotonic()))
-        self.pacer.flush()
         self.admitted.outbox.close_choice()
 
     def _add(self, token: wpb.Token, delta: pb.Delta) -> pb.FinishReason.ValueType:
